@@ -1,0 +1,116 @@
+"""Finding the one final answer in a text. Every function here takes time linear in the text's length."""
+
+import difflib
+import re
+from collections import deque
+from decimal import Decimal
+
+from rlreason.errors import RLReasonError
+
+LONGEST_MATHS = 1000  # characters; anything longer is only compared as text
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped brace does not count
+_BARE_BOX = re.compile(r"\w+(?=\$)")  # the MATH data set has a few like $\boxed 2$
+_DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*"
+_NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}(?:[./][0-9]+)?|(?<![\w.])\.[0-9]+)")
+_PLAIN_NUMBER = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?", re.ASCII)
+_WRAPPED = re.compile(
+    r"\$+([^$]*)\$+|\\\(((?:(?!\\\)).)*)\\\)|\\\[((?:(?!\\\]).)*)\\\]|\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}",
+    re.DOTALL,
+)
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What the last `\boxed{}` holds. None if there is no box, or the last one is empty or never closed."""
+    box = _last(_BOX, text)
+    if box is None:
+        return None
+    if not text.startswith("{", box.end()):
+        bare = _BARE_BOX.match(text, box.end())
+        return bare[0] if bare else None
+    depth = 0
+    for brace in _BRACE.finditer(text, box.end()):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[box.end() + 1 : brace.start()].strip() or None
+    return None
+
+
+def opens_thinking(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
+def after_thinking(text: str, prefill: str = "") -> str:
+    """The part of a completion that follows its think blocks; empty if it is still thinking."""
+    if opens_thinking(prefill + text):
+        return ""
+    return text.rpartition("</think>")[2]
+
+
+def check_marker(marker: object) -> None:
+    """Any text can be a marker, so a misspelt name would otherwise just score 0 for ever."""
+    if not isinstance(marker, str) or not marker.strip():
+        raise RLReasonError(f"answer_marker is {marker!r}. Give text such as boxed, '<answer>' or '####' (in quotes).")
+    near = difflib.get_close_matches(marker.casefold(), ["boxed", "last_number", "whole"], n=1, cutoff=0.75)
+    if near and marker != near[0] and not marker.endswith((":", ">")):
+        raise RLReasonError(f"Unknown answer_marker '{marker}'. Did you mean '{near[0]}'?")
+
+
+def final_answer(text: str, marker: str) -> str | None:
+    """The tidied answer that the marker's last occurrence points to."""
+    if marker == "boxed":
+        found = last_boxed(text)
+    elif marker == "whole":
+        found = text
+    elif marker == "last_number":
+        number = _last(_NUMBER_IN_TEXT, text)
+        found = number[0] if number else None
+    elif re.fullmatch(r"<\w+>", marker):
+        _, opened, rest = text.rpartition(marker)
+        inside, closed, _ = rest.partition(f"</{marker[1:]}")
+        found = inside if opened and closed else None
+    else:
+        word_start = r"(?<!\w)" if re.match(r"\w", marker, re.ASCII) else ""  # "DATA:" is not "A:"
+        mark = _last(re.compile(word_start + re.escape(marker)), text)
+        found = text[mark.end() :].lstrip(" \t\r\n*:").partition("\n")[0] if mark else None
+    return tidy(found or "") or None
+
+
+def tidy(answer: str) -> str:
+    """An answer without the bold type, maths delimiters, box and full stop around it."""
+    for _ in range(4):  # enough for **$\boxed{\text{a}}$**.
+        answer = answer.strip().removeprefix("**").removesuffix("**").strip()
+        if not answer.endswith(("..", r"\right.")):
+            answer = answer.removesuffix(".")
+        if len(answer) > LONGEST_MATHS:
+            break
+        if wrapped := _WRAPPED.fullmatch(answer):
+            answer = "".join(wrapped.groups(""))
+        elif (inside := last_boxed(answer)) and fold(answer) == fold(rf"\boxed{{{inside}}}"):
+            answer = inside
+    return answer.strip()
+
+
+def fold(answer: str) -> str:
+    """The text in lower case, with single spaces, and those only between words."""
+    return re.sub(r"(?<!\w) | (?!\w)", "", " ".join(answer.casefold().split()))
+
+
+def plain_number(answer: str) -> Decimal | None:
+    """The exact value of an integer or decimal such as 025, 27.0, 1,234.5 or 1e-05."""
+    if len(answer) <= LONGEST_MATHS and _PLAIN_NUMBER.fullmatch(answer):
+        return Decimal(answer.replace(",", ""))
+    return None
+
+
+def answer_key(answer: str) -> str:
+    """A key that needs no parser: a plain number as a fraction in lowest terms, anything else as folded text."""
+    number = plain_number(answer)
+    if number is None:
+        return fold(answer)
+    return "{}/{}".format(*number.as_integer_ratio()).removesuffix("/1")
+
+
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
