@@ -1,0 +1,127 @@
+"""Calling a user's reward function the way TRL does, and tracing its faults to a row."""
+
+import asyncio
+import functools
+import inspect
+import itertools
+import math
+import os
+import threading
+import traceback
+import warnings
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+from rlreason.errors import RLReasonError, suggestion
+from rlreason.problem import Completion
+from rlreason.rewards.reward import Reward, keywords
+
+
+class Caller:
+    """Calls users' functions for one step."""
+
+    def __init__(self, columns: Collection[str], step: int = 0, max_steps: int = 0) -> None:
+        self._columns = columns
+        self._state = SimpleNamespace(global_step=step, max_steps=max_steps)
+
+    def check_parameters(self, reward: Reward) -> None:
+        offered = [*self._arguments([]), *reward.options]
+        for p in inspect.signature(reward.function).parameters.values():
+            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in offered:
+                raise RLReasonError(
+                    f"The reward '{reward.name}' needs '{p.name}', which is neither a column of the data nor one of "
+                    f"its options. {suggestion(p.name, offered)}"
+                )
+
+    def score(self, reward: Reward, completions: Sequence[Completion]) -> list[float | None]:
+        try:
+            result = self._call(reward, completions)
+        except Exception as error:
+            culprit = self._find_culprit(reward, completions, error)
+            raise RLReasonError(f"The reward '{reward.name}' raised {_describe(error)}, {culprit}.") from error
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(completions):
+            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            raise RLReasonError(
+                f"The reward '{reward.name}' returned {got} for {len(completions)} completions, starting at "
+                f"{completions[0].problem.origin}. Return a list with one number or None for each."
+            )
+        return [_number(value, reward, completion) for value, completion in zip(values, completions, strict=True)]
+
+    def _arguments(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        problems = [completion.problem for completion in completions]
+        columns = {name: [problem.columns.get(name) for problem in problems] for name in self._columns}
+        return {
+            **{name: column for name, column in columns.items() if name not in ("prompt", "completion")},
+            "answer": [problem.columns.get("answer", problem.answer) for problem in problems],
+            "prompts": [problem.prompt for problem in problems],
+            "completions": [
+                c.text if isinstance(c.problem.prompt, str) else [{"role": "assistant", "content": c.text}]
+                for c in completions
+            ],
+            "completion_ids": [None if c.token_ids is None else list(c.token_ids) for c in completions],
+            "trainer_state": self._state,
+            "log_extra": _not_logged,
+            "log_metric": _not_logged,
+        }
+
+    def _call(self, reward: Reward, completions: Sequence[Completion]) -> Any:
+        arguments = self._arguments(completions) | reward.options
+        if (accepted := keywords(reward.function)) is not None:
+            arguments = {name: value for name, value in arguments.items() if name in accepted}
+        result = reward.function(**arguments)
+        if inspect.iscoroutine(result):
+            result = asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
+        return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result
+
+    def _find_culprit(self, reward: Reward, completions: Sequence[Completion], error: Exception) -> str:
+        # Whole groups, because a function may compare the completions of one problem.
+        for _, members in itertools.groupby(completions, key=lambda completion: id(completion.problem)):
+            group = list(members)
+            try:
+                self._call(reward, group)
+            except Exception as again:
+                if type(again) is type(error):
+                    return f"for {group[0].problem.origin}"
+        return f"for the batch that starts at {completions[0].problem.origin}, but for no row of it alone"
+
+
+def _number(value: Any, reward: Reward, completion: Completion) -> float | None:
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None:
+        return None
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise RLReasonError(
+        f"The reward '{reward.name}' returned {value!r:.60} for {completion.problem.origin}. "
+        "Return a finite number, or None where the reward does not apply."
+    )
+
+
+def _describe(error: Exception) -> str:
+    """The exception and the last line that ran in the file of the user's function."""
+    ours = (__file__, inspect.getfile(Future))  # an async function's exception passes through a Future
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in ours]
+    summary = f"{type(error).__name__} ({' '.join(str(error).split()):.200})"
+    if not frames:
+        return summary
+    last = [frame for frame in frames if frame.filename == frames[0].filename][-1]
+    return f"{summary} in {last.filename}, line {last.lineno}"
+
+
+@functools.cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One loop for each process, as async clients bind to theirs; in a thread, as a notebook already runs one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _not_logged(*args: Any, **kwargs: Any) -> None:
+    warnings.warn(
+        "log_extra and log_metric record nothing here. To log a value, make it a reward of weight 0.", stacklevel=1
+    )

@@ -1,0 +1,176 @@
+"""All the rewards of a run, applied to batches of completions."""
+
+import itertools
+import math
+import random
+import warnings
+from collections.abc import Iterable, Sequence
+
+from rlreason.errors import RLReasonError
+from rlreason.problem import Completion, Judgement, Problem
+from rlreason.rewards import builtin
+from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, plain_number, tidy
+from rlreason.rewards.builtin import Reading
+from rlreason.rewards.custom import Caller
+from rlreason.rewards.reward import Reward, RewardSetting, resolve_rewards
+from rlreason.rewards.verifier import Verifier
+
+_LAZY_ROWS_SEEN = 500  # of each data set that makes its rows on demand
+_GOLD_ANSWERS_PARSED = 200
+
+
+class Scorer:
+    """Scores completions with built-in and users' rewards.
+
+    Args:
+        rewards: Each a name, a function, or a mapping with `function` and any of `name`, `weight`, `range` and
+            `options`. By default `prepare` picks those that suit the data.
+        answer_marker: `boxed`, a text such as `Answer:`, a tag such as `<answer>`, `last_number` or `whole`.
+        max_new_tokens: Where the `length` reward reaches 0.
+        timeout: Seconds of processor time that Math-Verify may spend on one answer.
+    """
+
+    def __init__(
+        self,
+        rewards: Sequence[RewardSetting] | None = None,
+        answer_marker: str = "boxed",
+        max_new_tokens: int | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        check_marker(answer_marker)
+        if not 0 < timeout < math.inf:
+            raise RLReasonError(f"The verifier's timeout is {timeout}. Give a number of seconds above 0.")
+        self.rewards: list[Reward] = [] if rewards is None else resolve_rewards(rewards)
+        self._marker = answer_marker
+        self._token_limit = max_new_tokens
+        self._verifier = Verifier(timeout)
+        self._columns: set[str] = set()
+        for reward in self.rewards:
+            if reward.function is builtin.length:
+                _check_length(reward.options.get("start", 0), max_new_tokens)
+
+    def prepare(self, problems: Iterable[Sequence[Problem]]) -> None:
+        """Check the rewards against all data sets, and start the workers."""
+        rows = [problem for data_set in problems for problem in _rows_to_check(data_set)]
+        if not rows:
+            return
+        unchecked = [problem for problem in rows if problem.checker is None]
+        golds = dict.fromkeys(problem.answer for problem in unchecked if problem.answer is not None)
+        has_checkers = len(unchecked) < len(rows)
+        if not self.rewards:
+            names = ["correct"] if unchecked else []
+            self.rewards = resolve_rewards([*names, "quality", "feasible"] if has_checkers else names)
+        self._columns.update(itertools.chain.from_iterable(problem.columns for problem in rows))
+        for reward in self.rewards:
+            if not reward.built_in:
+                Caller(self._columns).check_parameters(reward)
+            elif reward.function is builtin.correct and not golds:
+                raise RLReasonError(
+                    f"The reward '{reward.name}' needs gold answers, and the data has none (see {rows[0].origin}). "
+                    "Name the answer column, or choose other rewards."
+                )
+            elif reward.function in (builtin.quality, builtin.feasible) and not has_checkers:
+                raise RLReasonError(
+                    f"The reward '{reward.name}' needs generated tasks, and the data has none. "
+                    "For gold answers, use 'correct'."
+                )
+        if self._verifies:
+            if missing := [problem for problem in unchecked if problem.answer is None]:
+                warnings.warn(
+                    f"'correct' does not apply to {len(missing)} of {len(rows)} rows checked, which have no gold "
+                    f"answer. The first is {missing[0].origin}.",
+                    stacklevel=2,
+                )
+            self._verifier.start()
+            self._check_golds(golds)
+
+    def score(
+        self, completions: Sequence[Completion], *, check_range: bool = False, step: int = 0, max_steps: int = 0
+    ) -> list[Judgement]:
+        """One judgement for each completion. `step` and `max_steps` reach users' functions in `trainer_state`."""
+        if not completions:
+            return []
+        if not self.rewards:
+            self.prepare([[completion.problem for completion in completions]])
+        readings = self._read(completions)
+        caller = Caller(self._columns.union(*(c.problem.columns for c in completions)), step, max_steps)
+        table = []
+        for reward in self.rewards:
+            if reward.built_in:
+                values = [reward.function(reading, **reward.options) for reading in readings]
+            else:
+                values = caller.score(reward, completions)
+            if check_range and reward.weight:
+                _check_range(reward, values, completions)
+            table.append(values)
+        return [_judgement(reading, values) for reading, *values in zip(readings, *table, strict=True)]
+
+    def close(self) -> None:
+        """End the workers. They start again when needed."""
+        self._verifier.close()
+
+    @property
+    def _verifies(self) -> bool:
+        return any(reward.function is builtin.correct for reward in self.rewards)
+
+    def _read(self, completions: Sequence[Completion]) -> list[Reading]:
+        readings, to_compare = [], []
+        for completion in completions:
+            problem = completion.problem
+            reading = Reading(completion, self._token_limit, after_thinking(completion.text, completion.prefill))
+            if problem.checker is not None:
+                reading.verdict = problem.checker.judge(reading.final_text)
+            else:
+                reading.answer = final_answer(reading.final_text, self._marker)
+            if self._verifies and reading.answer is not None and problem.answer is not None:
+                to_compare.append((reading, (tidy(problem.answer), reading.answer)))
+            readings.append(reading)
+        comparisons = self._verifier.compare(pair for _, pair in to_compare)
+        for reading, pair in to_compare:
+            reading.comparison = comparisons[pair]
+        return readings
+
+    def _check_golds(self, golds: Iterable[str]) -> None:
+        others = [gold for gold in golds if plain_number(gold) is None]
+        sample = random.Random(0).sample(others, min(len(others), _GOLD_ANSWERS_PARSED))
+        comparisons = self._verifier.compare((tidy(gold), "0") for gold in sample)
+        if texts := [gold for (gold, _), result in comparisons.items() if result.gold_is_text or result.timed_out]:
+            warnings.warn(
+                f"{len(texts)} of the {len(comparisons)} gold answers checked (plain numbers aside) cannot be read as "
+                f"mathematics and are compared as text, such as {texts[0]!r:.60}.",
+                stacklevel=3,
+            )
+
+
+def _rows_to_check(data_set: Sequence[Problem]) -> Sequence[Problem]:
+    if isinstance(data_set, list | tuple):
+        return data_set
+    size = len(data_set)
+    return [data_set[i] for i in sorted(random.Random(0).sample(range(size), min(size, _LAZY_ROWS_SEEN)))]
+
+
+def _check_length(start: int, limit: int | None) -> None:
+    if limit is None:
+        raise RLReasonError("The reward 'length' needs a token limit. Set max_new_tokens, or leave the reward out.")
+    if not 0 <= start < limit:
+        raise RLReasonError(
+            f"The reward 'length' starts at {start} tokens. Give 0 or more, below max_new_tokens ({limit})."
+        )
+
+
+def _check_range(reward: Reward, values: Sequence[float | None], completions: Sequence[Completion]) -> None:
+    for value, completion in zip(values, completions, strict=True):
+        if value is not None and not reward.low <= value <= reward.high:
+            raise RLReasonError(
+                f"The reward '{reward.name}' gave {value} for {completion.problem.origin}, outside its range "
+                f"[{reward.low:g}, {reward.high:g}], which this advantage estimator needs. Declare it in the list of "
+                f"rewards: {{function: {reward.source}, range: [low, high]}}."
+            )
+
+
+def _judgement(reading: Reading, values: list[float | None]) -> Judgement:
+    if reading.verdict is not None:
+        return Judgement(values, reading.verdict.solution, reading.verdict)
+    if reading.comparison is not None:
+        return Judgement(values, reading.comparison.key, timed_out=reading.comparison.timed_out)
+    return Judgement(values, None if reading.answer is None else answer_key(reading.answer))
