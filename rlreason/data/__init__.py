@@ -1,0 +1,5 @@
+"""Files, data sets and tasks as problems. `ProblemData` is in `rlreason.data.module`, since it needs Lightning."""
+
+from rlreason.data.sources import load_problems
+
+__all__ = ["load_problems"]

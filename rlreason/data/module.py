@@ -1,0 +1,214 @@
+"""The data of a run. A step's problems are a function of the seed and the step, so there is no state to save."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+
+from rlreason.data.columns import Columns
+from rlreason.data.sequences import View, concatenate, interleave
+from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
+from rlreason.errors import RLReasonError
+from rlreason.problem import Problem
+
+__all__ = ["ProblemData", "ValidationBatch"]
+
+_CHUNK = 256
+_DRAWN_SAMPLE = 8
+
+TokenCounter = Callable[[Sequence[Problem]], list[int]]
+
+
+class ValidationBatch:
+    """Consecutive problems of one validation set, from offset `start`.
+
+    Not a dataclass, because Lightning's precision plugins would copy it, problems and all, in search of tensors.
+    """
+
+    def __init__(self, set_name: str, start: int, problems: list[Problem]) -> None:
+        self.set_name, self.start, self.problems = set_name, start, problems
+
+
+class _ValidationBatches:
+    def __init__(self, sets: dict[str, Sequence[Problem]]) -> None:
+        self._sets = sets
+        self._starts = [(name, start) for name, problems in sets.items() for start in range(0, len(problems), _CHUNK)]
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[ValidationBatch]:
+        for name, start in self._starts:
+            yield ValidationBatch(name, start, list(self._sets[name][start : start + _CHUNK]))
+
+
+class ProblemData(LightningDataModule):
+    """The problems to train and validate on.
+
+    Args:
+        train: A file, glob, Hugging Face data set or task; a mapping with `path` or `task`; or a list of these.
+        val: The same, or a mapping from names to such sets. Without it there is no validation.
+        prompts_per_step: Problems in one step, over all processes.
+        prompt_column: The column, or dotted path, of the prompt, if it has no usual name.
+        answer_column: The same for the gold answer.
+        image_column: The same for the images.
+        system_prompt: Replaces the rows' own system message.
+        prompt_template: Text around `{prompt}`. It may name other columns in braces too.
+        val_limit: Validate on only the first so many problems of each set.
+        max_prompt_tokens: The longest prompt, with its chat template. The model's context limits it in any case.
+        overlong: Whether a longer prompt stops the run before it starts, or is left out.
+        shuffle: Whether each pass over the training data has its own random order.
+    """
+
+    def __init__(
+        self,
+        train: dict[str, Any] | list[Any] | str | None = None,
+        val: dict[str, Any] | list[Any] | str | None = None,
+        prompts_per_step: int = 8,
+        prompt_column: str | None = None,
+        answer_column: str | None = None,
+        image_column: str | None = None,
+        system_prompt: str | None = None,
+        prompt_template: str | None = None,
+        val_limit: int | None = None,
+        max_prompt_tokens: int | None = None,
+        overlong: Literal["refuse", "drop"] = "refuse",
+        shuffle: bool = True,
+    ) -> None:
+        super().__init__()
+        counts = {"prompts_per_step": prompts_per_step, "val_limit": val_limit, "max_prompt_tokens": max_prompt_tokens}
+        for name, count in counts.items():
+            if count is not None and count < 1:
+                raise RLReasonError(f"data.{name} must be at least 1, not {count}.")
+        if overlong not in ("refuse", "drop"):
+            raise RLReasonError(f"data.overlong is 'refuse' or 'drop', not {overlong!r}.")
+        self.train, self.val = train, val
+        self.prompts_per_step, self.shuffle, self.val_limit = prompts_per_step, shuffle, val_limit
+        self.max_prompt_tokens, self.overlong = max_prompt_tokens, overlong
+        self._load = functools.partial(
+            load_sources,
+            columns=Columns(prompt_column, answer_column, image_column),
+            system_prompt=system_prompt,
+            template=prompt_template,
+        )
+        self._train_sources: list[Source] = []
+        self._val_sources: dict[str, list[Source]] = {}
+
+    @property
+    def train_set(self) -> Sequence[Problem]:
+        return concatenate([source.problems for source in self._train_sources])
+
+    @property
+    def val_sets(self) -> dict[str, Sequence[Problem]]:
+        return {name: concatenate([s.problems for s in sources]) for name, sources in self._val_sources.items()}
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and not self.train:
+            raise RLReasonError("There is no training data; name a file or a task with --data.train.")
+        if stage == "validate" and not self.val:
+            raise RLReasonError("There is no validation data; name a file or a task with --data.val.")
+        if self.val and not self._val_sources:
+            self._val_sources = {
+                name: _first(self._load(specs, "val"), self.val_limit) for name, specs in _named_sets(self.val).items()
+            }
+        if stage == "fit" and self.train and not self._train_sources:
+            self._train_sources = self._load(self.train, "train")
+            self._warn_of_overlap()
+
+    def _warn_of_overlap(self) -> None:
+        for name, sources in self._val_sources.items():
+            held_out = list(_questions(sources))
+            seen = set(held_out).intersection(_questions(self._train_sources)) if held_out else set()
+            if count := sum(question in seen for question in held_out):
+                warnings.warn(
+                    f"{count} of the {len(held_out)} prompts of the validation set '{name}' also occur in the "
+                    "training data, so its scores will flatter the model.",
+                    stacklevel=1,
+                )
+
+    def limit_prompts(self, count_tokens: TokenCounter, room: int | None) -> None:
+        """Refuse or drop prompts longer than `max_prompt_tokens` or `room`, the context less the completion."""
+        limits = {
+            "data.max_prompt_tokens allows": self.max_prompt_tokens,
+            "the model's context has room for beside model.max_new_tokens": room,
+        }
+        if known := [(limit, reason) for reason, limit in limits.items() if limit is not None]:
+            for source in itertools.chain(self._train_sources, *self._val_sources.values()):
+                self._limit_source(source, count_tokens, *min(known))
+
+    def _limit_source(self, source: Source, count_tokens: TokenCounter, limit: int, reason: str) -> None:
+        problems = source.problems
+        sampled = source.generated and bool(problems[0].images)  # drawing them all would take too long
+        checked = problems[:_DRAWN_SAMPLE] if sampled else problems
+        chunks = (list(checked[start : start + _CHUNK]) for start in range(0, len(checked), _CHUNK))
+        lengths = [length for chunk in chunks for length in count_tokens(chunk)]
+        kept = [index for index, length in enumerate(lengths) if length <= limit]
+        if len(kept) == len(lengths):
+            return
+        first = next(index for index, length in enumerate(lengths) if length > limit)
+        count = f"{len(lengths) - len(kept)} of {len(lengths)} prompts"
+        fault = f"{problems[first].origin} has {lengths[first]} tokens, more than the {limit} that {reason}"
+        can_drop = bool(kept) and not sampled
+        if self.overlong == "refuse" or not can_drop:
+            fix = "set --data.overlong drop" if can_drop else "shorten them"
+            raise RLReasonError(f"{fault} ({count} are too long); change that setting or {fix}.")
+        warnings.warn(f"Dropped {count} of {source.name} as too long. The first: {fault}.", stacklevel=1)
+        source.problems = View(problems.__getitem__, kept)
+
+    def problems_at(self, seed: int, step: int, attempt: int = 0) -> list[Problem]:
+        """The global batch of a step. Each resampling `attempt` above 0 has a shuffled stream of its own."""
+        if any(source.weight for source in self._train_sources):
+            parts = [source.problems for source in self._train_sources]
+            weights = [source.weight or 1.0 for source in self._train_sources]
+        else:
+            parts, weights = [self.train_set], [1.0]
+        batch = []
+        for position in range(step * self.prompts_per_step, (step + 1) * self.prompts_per_step):
+            part, taken = interleave(position, weights)
+            epoch, index = divmod(taken, len(parts[part]))
+            if self.shuffle or attempt:
+                index = int(_permutation(len(parts[part]), seed, attempt, part, epoch)[index])
+            batch.append(parts[part][index])
+        return batch
+
+    def train_dataloader(self) -> Iterable[Callable[..., list[Problem]]]:
+        """Yields `problems_at` for ever. The step calls it with the trainer's own count, which checkpoints restore."""
+        return itertools.repeat(self.problems_at)
+
+    def val_dataloader(self) -> Iterable[ValidationBatch]:
+        return _ValidationBatches(self.val_sets) if self._val_sources else []  # to Lightning, a list of no loaders
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch
+
+
+@functools.lru_cache(maxsize=64)
+def _permutation(size: int, *key: int) -> np.ndarray:
+    # RandomState's streams are frozen, so a run resumes exactly under another NumPy.
+    return np.random.RandomState([part % 2**32 for part in key]).permutation(size)
+
+
+def _named_sets(val: Any) -> dict[str, Any]:
+    if isinstance(val, dict) and not any(key in SOURCE_KEYS for key in val):
+        return {str(name): specs for name, specs in val.items()}
+    return {"val": val}
+
+
+def _first(sources: list[Source], limit: int | None) -> list[Source]:
+    """The sources cut to `limit` problems in all."""
+    if limit is not None:
+        for source in sources:
+            source.problems = View(source.problems.__getitem__, range(min(limit, len(source.problems))))
+            limit -= len(source.problems)
+    return [source for source in sources if source.problems]
+
+
+def _questions(sources: list[Source]) -> Iterator[str]:
+    """What the user asks in each problem. Tasks keep their splits apart, and equal words may ask of other pictures."""
+    for problem in itertools.chain.from_iterable(source.problems for source in sources if not source.generated):
+        if not problem.images:
+            yield " ".join(word for t in problem.messages if t["role"] == "user" for word in t["content"].split())

@@ -1,0 +1,56 @@
+"""Views of problems that generate nothing until it is asked for, and the order in which training takes them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+from rlreason.problem import Problem
+
+
+class View(Sequence[Problem]):
+    """`problem_at(index)` for each of `indices`."""
+
+    def __init__(self, problem_at: Callable[[int], Problem], indices: Sequence[int]) -> None:
+        self._problem_at, self._indices = problem_at, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return View(self._problem_at, self._indices[index])
+        return self._problem_at(self._indices[index])
+
+    def __iter__(self) -> Iterator[Problem]:
+        return map(self._problem_at, self._indices)
+
+
+def concatenate(parts: Sequence[Sequence[Problem]]) -> Sequence[Problem]:
+    if len(parts) == 1:
+        return parts[0]
+    return View(functools.partial(_across, parts), range(sum(map(len, parts))))
+
+
+def _across(parts: Sequence[Sequence[Problem]], index: int) -> Problem:
+    for part in parts:
+        if index < len(part):
+            break
+        index -= len(part)
+    return part[index]
+
+
+def interleave(position: int, weights: Sequence[float]) -> tuple[int, int]:
+    """Which source fills a position of the stream, and how many positions that source filled before.
+
+    The first source takes evenly spaced positions, as many as its share; the others divide the rest in the same way.
+    """
+    exact = [Fraction(weight) for weight in weights]
+    for source in range(len(exact)):
+        share = exact[source] / sum(exact[source:])
+        before, after = (math.floor(count * share + Fraction(1, 2)) for count in (position, position + 1))
+        if after > before:
+            break
+        position -= before
+    return source, before
