@@ -15,6 +15,7 @@ _BARE_BOX = re.compile(r"\w+(?=\$)")  # the MATH data set has a few like $\boxed
 _DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*"
 _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}(?:[./][0-9]+)?|(?<![\w.])\.[0-9]+)")
 _PLAIN_NUMBER = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?", re.ASCII)
+_THOUSANDS = re.compile(r"\\,|\{,\}|,\\!|[ \u202f]")
 _WRAPPED = re.compile(
     r"\$+([^$]*)\$+|\\\(((?:(?!\\\)).)*)\\\)|\\\[((?:(?!\\\]).)*)\\\]|\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}",
     re.DOTALL,
@@ -99,9 +100,10 @@ def fold(answer: str) -> str:
 
 def plain_number(answer: str) -> Decimal | None:
     """The exact value of an integer or decimal such as 025, 27.0, 1,234.5 or 1e-05."""
-    if len(answer) <= LONGEST_MATHS and _PLAIN_NUMBER.fullmatch(answer):
-        return Decimal(answer.replace(",", ""))
-    return None
+    if len(answer) > LONGEST_MATHS:
+        return None
+    answer = _THOUSANDS.sub(",", answer)
+    return Decimal(answer.replace(",", "")) if _PLAIN_NUMBER.fullmatch(answer) else None
 
 
 def answer_key(answer: str) -> str:

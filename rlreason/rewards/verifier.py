@@ -66,7 +66,7 @@ class Verifier:
             self._idle.put(worker)
         same_text = fold(gold) == fold(answer)
         if reply is None:
-            return Comparison(same_text, answer_key(answer), timed_out=True)
+            return Comparison(same_text, answer_key(answer), timed_out=not same_text)
         correct, key, gold_is_maths = reply
         return Comparison(correct or same_text, key or answer_key(answer), gold_is_text=not gold_is_maths)
 

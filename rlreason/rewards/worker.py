@@ -3,8 +3,10 @@
 import json
 import logging
 import re
+import resource
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +15,13 @@ from math_verify import LatexExtractionConfig, grader, parser, verify
 from sympy.parsing import sympy_parser
 
 _RELATIVE_TOLERANCE = 1e-4
+_MEMORY_LIMIT = 2**31
 _CLEANING = replace(LatexExtractionConfig().normalization_config, boxed="none")
 _numerically_equal = grader.sympy_numeric_eq
 
 
 def read_numeral(text: str, *args: Any, **kwargs: Any) -> sympy.Number:
-    """Stands in for SymPy's string parser, which calls eval. LaTeX parsing needs it only for numerals."""
+    """Stands in for SymPy's string parser, which calls eval. The LaTeX parser hands it every numeral."""
     return sympy.Integer(int(text)) if text.removeprefix("-").isdecimal() else sympy.Float(text)
 
 
@@ -41,20 +44,24 @@ def parse(answer: str) -> list[Any]:
     `math_verify.parse` would search the text for something that parses, and so pick stray numbers.
     """
     # Trailing \text is dropped as a unit, which must not swallow the rest of "4 \text{ or maybe 5}".
-    hedged = re.search(r"\\(?:text|mbox|math).*(?:\bor\b|(?<![\^{])\d|(?<!\^)\{\d)", answer, re.DOTALL)
+    more_than_unit = re.search(r"\\(?:text|mbox|math).*(?:\bor\b|(?<![\^{])\d|(?<!\^)\{\d)", answer, re.DOTALL)
     latex = answer
     try:
-        latex = parser.normalize_latex(answer, replace(_CLEANING, units=not hedged))
-        return [parser.parse_latex_cached(latex), latex]
+        latex = parser.normalize_latex(answer, replace(_CLEANING, units=not more_than_unit))
+        expression = parser.parse_latex_cached(latex)
     except Exception:  # the parser raises plain exceptions
         return [latex]
+    # The parser adds up "4 5", and reads "x=5 \text{ or maybe } x=4" as one chain that ends in 4.
+    side_by_side = re.fullmatch(r"[\d.]+(?:\s+[\d.]+)+", answer)
+    lost_choice = re.search(r"\bor\b", answer) and not isinstance(expression, sympy.Set | sympy.Tuple)
+    return [latex] if side_by_side or lost_choice else [expression, latex]
 
 
 def key(parsed: Any) -> str:
     """The same text for different spellings of one value."""
     if isinstance(parsed, str):
         return parsed
-    if isinstance(parsed, sympy.Eq) and parsed.lhs.is_Symbol:
+    if isinstance(parsed, sympy.Eq) and (parsed.lhs.is_Symbol or not parsed.free_symbols):
         parsed = parsed.rhs
     exact = parsed.xreplace({number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)})
     return str(exact.doit())
@@ -71,11 +78,14 @@ def judge(gold: str, answer: str) -> tuple[bool, str | None, bool]:
 
 
 def serve(timeout: float) -> None:
-    sympy_parser.parse_expr = read_numeral
-    grader.sympy_numeric_eq = relatively_equal
     logging.disable()
     replies, sys.stdout = sys.stdout, sys.stderr
-    judge(r"\frac{x}{2} + 1", r"\sqrt{2} x")  # lazy imports must not count against the first answer
+    # SymPy's lazy imports need its own string parser, and must not count against the first answer.
+    judge(r"\frac{x}{2} + 1", r"\sqrt{2} x")
+    sympy_parser.parse_expr = read_numeral
+    grader.sympy_numeric_eq = relatively_equal
+    with suppress(ValueError):  # a lower limit is in force
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     print("ready", file=replies, flush=True)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:  # ends when the parent does
