@@ -167,9 +167,12 @@ def test_prepare_samples_a_lazy_data_set_and_judges_nothing():
 
         def __getitem__(self, index):
             seen.append(index)
-            return Problem("q", checker=checker)
+            return Problem("q", checker=checker) if index else Problem("q", "4")
 
-    Scorer().prepare([Endless()])
+    scorer = Scorer()
+    scorer.prepare([Endless()])
+    scorer.close()
+    assert [reward.name for reward in scorer.rewards] == ["correct", "quality", "feasible"]
     assert (len(seen), checker.calls) == (500, 0)
 
 

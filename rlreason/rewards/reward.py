@@ -48,7 +48,7 @@ def keywords(function: Callable[..., Any]) -> list[str] | None:
 
 
 def _resolve(setting: RewardSetting) -> Reward:
-    entry = setting if isinstance(setting, Mapping) else {"function": setting}
+    entry: Mapping[str, Any] = setting if isinstance(setting, Mapping) else {"function": setting}
     _check_keys(entry, ["function", "name", "weight", "range", "options"], "A reward has no setting")
     function, own_name = _find(entry.get("function"))
     name = str(entry.get("name") or own_name)

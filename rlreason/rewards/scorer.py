@@ -50,7 +50,10 @@ class Scorer:
                 _check_length(reward.options.get("start", 0), max_new_tokens)
 
     def prepare(self, problems: Iterable[Sequence[Problem]]) -> None:
-        """Check the rewards against all data sets, and start the workers."""
+        """Check the rewards against all data sets, and start the workers.
+
+        All rows of a list are seen, but only a sample of a lazy sequence, so pass each source on its own.
+        """
         rows = [problem for data_set in problems for problem in _rows_to_check(data_set)]
         if not rows:
             return
@@ -143,10 +146,12 @@ class Scorer:
 
 
 def _rows_to_check(data_set: Sequence[Problem]) -> Sequence[Problem]:
-    if isinstance(data_set, list | tuple):
-        return data_set
     size = len(data_set)
-    return [data_set[i] for i in sorted(random.Random(0).sample(range(size), min(size, _LAZY_ROWS_SEEN)))]
+    if isinstance(data_set, list | tuple) or size <= _LAZY_ROWS_SEEN:
+        return data_set
+    # Both ends, because a small file may be joined to a large task.
+    middle = random.Random(0).sample(range(1, size - 1), _LAZY_ROWS_SEEN - 2)
+    return [data_set[index] for index in (0, *sorted(middle), size - 1)]
 
 
 def _check_length(start: int, limit: int | None) -> None:
