@@ -1,5 +1,6 @@
 """Rows to problems: which columns hold the prompt, the gold answer and the images."""
 
+import copy
 import functools
 import json
 import re
@@ -27,6 +28,7 @@ _ANSWERS = (
     "label",
 )
 _IMAGES = ("images", "image")
+_IMAGE_MARK = re.compile(r"<image>\n?")  # verl's; left in the text, a processor may count it as one more picture
 _PLACEHOLDER = re.compile(r"(\\[A-Za-z]+)?\{([^\W\d][\w. ]*)\}")
 
 
@@ -41,8 +43,9 @@ class Columns:
 
     @property
     def headers(self) -> set[str]:
-        named = filter(None, (self.prompt_column, self.answer_column, self.image_column))
-        return {*_PROMPTS, *_ANSWERS, *_IMAGES, "completion", *map(fold, named)}
+        """The folded names by which a header is known from a title, and a row from a collection of rows."""
+        named = [fold(name) for name in (self.prompt_column, self.answer_column, self.image_column) if name]
+        return {*_PROMPTS, *_ANSWERS, *_IMAGES, "completion", *named, *(name.partition(".")[0] for name in named)}
 
     def problem(self, row: Row, origin: str, folder: Path) -> Problem:
         problem = Problem("", columns=row, origin=origin)
@@ -118,40 +121,44 @@ def _prompt(name: str, value: Any, origin: str, images: int) -> tuple[str | list
         except (ValueError, RecursionError):
             raise RLReasonError(f"{where}: these messages are not valid JSON; save the data as JSON Lines.") from None
     if isinstance(value, str):
-        return _without_image_marks(value, images), ""
+        return _IMAGE_MARK.sub("", value) if images else value, ""
     if not isinstance(value, list) or not all(isinstance(turn, dict) and "role" in turn for turn in value):
         raise RLReasonError(
             f"{where}: a prompt must be text or a list of messages with 'role' and 'content'; "
             "mend it, or name another column with prompt_column."
         )
-    turns = [{**turn, "content": _without_image_marks(_text(turn, where, images), images)} for turn in value]
+    turns = [{**turn, "content": _content(turn.get("content") or "", where, images)} for turn in value]
     replies = []
     while turns and str(turns[-1]["role"]).casefold() == "assistant":
-        replies.append(turns.pop()["content"])
-    if not any(turn["role"] == "user" and (images or turn["content"].strip()) for turn in turns):
+        replies.append(text_of(turns.pop()))
+    if not any(turn["role"] == "user" and (images or text_of(turn).strip()) for turn in turns):
         raise RLReasonError(f"{where}: no message with the role 'user' has any text; add one or remove the row.")
     if replies and name != "messages":
         warnings.warn(f"Assistant turns at the end of '{name}' are left out of the prompts.", stacklevel=1)
     return turns, replies[0] if replies else ""
 
 
-def _text(turn: Message, where: str, images: int) -> str:
-    """A message's text. Its image parts only mark places, since the pictures are in the image column."""
-    content = turn.get("content") or ""
+def _content(content: Any, where: str, images: int) -> str | list[dict[str, str]]:
+    """Text, or parts in which an image only marks the place of the next picture of the image column."""
     if isinstance(content, str):
-        return content
-    texts = []
+        if not (images and _IMAGE_MARK.search(content)):
+            return content
+        pieces = [({"type": "image"}, {"type": "text", "text": text}) for text in _IMAGE_MARK.split(content)]
+        content = [part for pair in pieces for part in pair][1:]
+    parts = []
     for part in content if isinstance(content, list) else [None]:
-        if isinstance(part, dict) and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        elif not (isinstance(part, dict) and part.get("type") == "image" and images):
+        if isinstance(part, dict) and part.get("type") == "image" and images:
+            parts.append({"type": "image"})
+        elif not (isinstance(part, dict) and isinstance(part.get("text"), str)):
             raise RLReasonError(f"{where}: a message's content must be text; put pictures in an 'images' column.")
-    return "".join(texts)
+        elif part["text"]:
+            parts.append({"type": "text", "text": part["text"]})
+    return parts
 
 
-def _without_image_marks(text: str, images: int) -> str:
-    # verl marks each picture with <image>, which some processors would count as one more.
-    return re.sub(r"<image>\n?", "", text) if images else text
+def text_of(turn: Message) -> str:
+    content = turn["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _answer(name: str, value: Any, origin: str) -> str:
@@ -185,12 +192,18 @@ def _spelling(value: Any) -> str:
 def dress(problem: Problem, system_prompt: str | None, template: str | None) -> Problem:
     """The problem with the run's system prompt, and its last user turn put into the template."""
     prompt = problem.prompt
-    if template is not None and isinstance(prompt, str):
+    if template and isinstance(prompt, str):
         prompt = _fill(template, prompt, problem)
-    elif template is not None and isinstance(prompt, list):
-        last = max(index for index, turn in enumerate(prompt) if turn["role"] == "user")
-        prompt = [*prompt]
-        prompt[last] = {**prompt[last], "content": _fill(template, prompt[last]["content"], problem)}
+    elif template and isinstance(prompt, list):
+        prompt = copy.deepcopy(prompt)
+        turn = [turn for turn in prompt if turn["role"] == "user"][-1]
+        if isinstance(turn["content"], str):
+            turn["content"] = _fill(template, turn["content"], problem)
+        else:
+            if not text_of(turn):
+                turn["content"].append({"type": "text", "text": ""})
+            part = [part for part in turn["content"] if "text" in part][-1]
+            part["text"] = _fill(template, part["text"], problem)
     return replace(problem, prompt=prompt, system_prompt=system_prompt)
 
 

@@ -110,27 +110,28 @@ _JSON = json.JSONDecoder(parse_float=_parse_float, strict=False)
 def _decode(text: str, path: Path, first_line: int) -> Any:
     try:
         value = _JSON.decode(text.rstrip())
+        if "\\ud" in text or "\\uD" in text:  # half a surrogate pair would stop the tokenizer
+            json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise RLReasonError(
             f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: the JSON is broken or cut off "
             f"({error.msg.removesuffix(' at')}); mend or remove the row."
         ) from None
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise RLReasonError(f"{path}, line {first_line}: {half} is only half a character; remove it.") from None
     except RecursionError:
         raise RLReasonError(f"{path}, line {first_line}: {_TOO_DEEP}") from None
     except ValueError:
         raise RLReasonError(f"{path}, line {first_line}: a number has too many digits; put it in quotes.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
+    if isinstance(value, dict | list) and text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
-            members = (member for each in level if isinstance(each, dict | list) for member in _members(each))
+            members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
             level = [member for member in members if isinstance(member, dict | list)]
         if level:
             raise RLReasonError(f"{path}, line {first_line}: {_TOO_DEEP}")
     return value
-
-
-def _members(container: Row | list[Any]) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
 
 
 def _json_values(lines: Iterator[str], path: Path, headers: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -139,15 +140,11 @@ def _json_values(lines: Iterator[str], path: Path, headers: Collection[str]) -> 
     head = list(itertools.islice(filled, 2))
     if not head:
         return
-    if len(head) == 2 and any(line.startswith("{") and line.rstrip().endswith("}") for _, line in head[1:]):
-        one_a_line = not head[0][1].lstrip().startswith("[")
-    else:
-        one_a_line = len(head) == 2 and head[0][1].rstrip().endswith("}")
-    if one_a_line:
+    (first, opening), (last, _) = head[0], head[-1]
+    if last > first and opening.lstrip().startswith("{") and not opening.rstrip().endswith(("{", "[", ",")):
         for number, line in itertools.chain(head, filled):
             yield f"line {number}", _decode(line, path, number)
         return
-    first, last = head[0][0], head[-1][0]
     text = ("\n" * (last - first - 1)).join(line for _, line in head) + "".join(lines)
     document = _decode(text, path, first)
     if isinstance(document, dict) and not any(fold(key) in headers for key in document):

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_warn
 
-from rlreason.data.columns import Columns
-from rlreason.data.sequences import View, concatenate, interleave
+from rlreason.data.columns import Columns, text_of
+from rlreason.data.sequences import concatenate, interleave, select
 from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
 from rlreason.errors import RLReasonError
 from rlreason.problem import Problem
@@ -18,7 +18,8 @@ from rlreason.problem import Problem
 __all__ = ["ProblemData", "ValidationBatch"]
 
 _CHUNK = 256
-_DRAWN_SAMPLE = 8
+_TEXT_SAMPLE, _DRAWN_SAMPLE = 1024, 8
+_SAMPLE_MARGIN = 1.25
 
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
 
@@ -72,8 +73,8 @@ class ProblemData(LightningDataModule):
         prompt_column: str | None = None,
         answer_column: str | None = None,
         image_column: str | None = None,
-        system_prompt: str | None = None,
-        prompt_template: str | None = None,
+        system_prompt: str = "",  # not optional: jsonargparse would take "# Rules" for a YAML comment, and so for None
+        prompt_template: str = "",
         val_limit: int | None = None,
         max_prompt_tokens: int | None = None,
         overlong: Literal["refuse", "drop"] = "refuse",
@@ -124,10 +125,9 @@ class ProblemData(LightningDataModule):
             held_out = list(_questions(sources))
             seen = set(held_out).intersection(_questions(self._train_sources)) if held_out else set()
             if count := sum(question in seen for question in held_out):
-                warnings.warn(
+                rank_zero_warn(
                     f"{count} of the {len(held_out)} prompts of the validation set '{name}' also occur in the "
-                    "training data, so its scores will flatter the model.",
-                    stacklevel=1,
+                    "training data, so its scores will flatter the model."
                 )
 
     def limit_prompts(self, count_tokens: TokenCounter, room: int | None) -> None:
@@ -142,22 +142,25 @@ class ProblemData(LightningDataModule):
 
     def _limit_source(self, source: Source, count_tokens: TokenCounter, limit: int, reason: str) -> None:
         problems = source.problems
-        sampled = source.generated and bool(problems[0].images)  # drawing them all would take too long
-        checked = problems[:_DRAWN_SAMPLE] if sampled else problems
-        chunks = (list(checked[start : start + _CHUNK]) for start in range(0, len(checked), _CHUNK))
-        lengths = [length for chunk in chunks for length in count_tokens(chunk)]
+        drawn = source.generated and bool(problems[0].images)
+        sample = _DRAWN_SAMPLE if drawn else _TEXT_SAMPLE if source.generated else len(problems)
+        lengths = _lengths(problems[:sample], count_tokens)
+        # Generating a whole task takes minutes, so it is done only where the sample leaves the outcome open.
+        refused = self.overlong == "refuse" and max(lengths) > limit
+        if not drawn and not refused and min(lengths) <= limit < max(lengths) * _SAMPLE_MARGIN:
+            lengths += _lengths(problems[sample:], count_tokens)
         kept = [index for index, length in enumerate(lengths) if length <= limit]
         if len(kept) == len(lengths):
             return
         first = next(index for index, length in enumerate(lengths) if length > limit)
         count = f"{len(lengths) - len(kept)} of {len(lengths)} prompts"
         fault = f"{problems[first].origin} has {lengths[first]} tokens, more than the {limit} that {reason}"
-        can_drop = bool(kept) and not sampled
+        can_drop = bool(kept) and not drawn
         if self.overlong == "refuse" or not can_drop:
             fix = "set --data.overlong drop" if can_drop else "shorten them"
             raise RLReasonError(f"{fault} ({count} are too long); change that setting or {fix}.")
-        warnings.warn(f"Dropped {count} of {source.name} as too long. The first: {fault}.", stacklevel=1)
-        source.problems = View(problems.__getitem__, kept)
+        rank_zero_warn(f"Dropped {count} of {source.name} as too long. The first: {fault}.")
+        source.problems = select(problems, kept)
 
     def problems_at(self, seed: int, step: int, attempt: int = 0) -> list[Problem]:
         """The global batch of a step. Each resampling `attempt` above 0 has a shuffled stream of its own."""
@@ -186,6 +189,11 @@ class ProblemData(LightningDataModule):
         return batch
 
 
+def _lengths(problems: Sequence[Problem], count_tokens: TokenCounter) -> list[int]:
+    chunks = (list(problems[start : start + _CHUNK]) for start in range(0, len(problems), _CHUNK))
+    return [length for chunk in chunks for length in count_tokens(chunk)]
+
+
 @functools.lru_cache(maxsize=64)
 def _permutation(size: int, *key: int) -> np.ndarray:
     # RandomState's streams are frozen, so a run resumes exactly under another NumPy.
@@ -202,7 +210,7 @@ def _first(sources: list[Source], limit: int | None) -> list[Source]:
     """The sources cut to `limit` problems in all."""
     if limit is not None:
         for source in sources:
-            source.problems = View(source.problems.__getitem__, range(min(limit, len(source.problems))))
+            source.problems = source.problems[:limit]
             limit -= len(source.problems)
     return [source for source in sources if source.problems]
 
@@ -211,4 +219,6 @@ def _questions(sources: list[Source]) -> Iterator[str]:
     """What the user asks in each problem. Tasks keep their splits apart, and equal words may ask of other pictures."""
     for problem in itertools.chain.from_iterable(source.problems for source in sources if not source.generated):
         if not problem.images:
-            yield " ".join(word for t in problem.messages if t["role"] == "user" for word in t["content"].split())
+            yield " ".join(
+                word for turn in problem.messages if turn["role"] == "user" for word in text_of(turn).split()
+            )

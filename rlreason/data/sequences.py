@@ -2,35 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 from rlreason.problem import Problem
+from rlreason.tasks.sequences import LazyProblems
 
 
-class View(Sequence[Problem]):
-    """`problem_at(index)` for each of `indices`."""
+def select(problems: Sequence[Problem], indices: Sequence[int]) -> Sequence[Problem]:
+    return LazyProblems(functools.partial(_selected, problems, indices), range(len(indices)))
 
-    def __init__(self, problem_at: Callable[[int], Problem], indices: Sequence[int]) -> None:
-        self._problem_at, self._indices = problem_at, indices
 
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return View(self._problem_at, self._indices[index])
-        return self._problem_at(self._indices[index])
-
-    def __iter__(self) -> Iterator[Problem]:
-        return map(self._problem_at, self._indices)
+def _selected(problems: Sequence[Problem], indices: Sequence[int], index: int) -> Problem:
+    return problems[indices[index]]
 
 
 def concatenate(parts: Sequence[Sequence[Problem]]) -> Sequence[Problem]:
     if len(parts) == 1:
         return parts[0]
-    return View(functools.partial(_across, parts), range(sum(map(len, parts))))
+    return LazyProblems(functools.partial(_across, parts), range(sum(map(len, parts))))
 
 
 def _across(parts: Sequence[Sequence[Problem]], index: int) -> Problem:

@@ -13,10 +13,11 @@ from typing import Any
 from rlreason.data.columns import Columns, dress, expose_completion
 from rlreason.data.files import Rows, is_readable, read_rows
 from rlreason.data.hub import open_dataset
-from rlreason.data.sequences import View, concatenate
+from rlreason.data.sequences import concatenate
 from rlreason.errors import RLReasonError, suggestion
 from rlreason.problem import Problem
-from rlreason.tasks import generate_problems, is_task, problem_from_record
+from rlreason.tasks import TASK_NAMES, generate_problems, is_task, problem_from_record
+from rlreason.tasks.sequences import LazyProblems
 
 Spec = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -65,15 +66,15 @@ def load_sources(
 ) -> list[Source]:
     if purpose not in ("train", "val"):
         raise RLReasonError(f"split is 'train' or 'val', not {purpose!r}; name others as {{path: ..., split: ...}}.")
-    if template is not None and "{prompt}" not in template:
+    if template and "{prompt}" not in template:
         raise RLReasonError("prompt_template must contain {prompt}, where each row's prompt goes.")
     sources = [_load(spec, purpose, columns) for spec in (specs if isinstance(specs, list | tuple) else [specs])]
     if not sources:
         raise RLReasonError("The list of data sources is empty; name a file or a task.")
-    if system_prompt is not None or template is not None:
+    if system_prompt or template:
         for source in sources:
-            dressed = functools.partial(_dressed, source.problems, system_prompt, template)
-            source.problems = View(dressed, range(len(source.problems)))
+            dressed = functools.partial(_dressed, source.problems, system_prompt or None, template)
+            source.problems = LazyProblems(dressed, range(len(source.problems)))
     return sources
 
 
@@ -83,8 +84,7 @@ def _dressed(problems: Sequence[Problem], system_prompt: str | None, template: s
 
 def _load(spec: Any, purpose: str, columns: Columns) -> Source:
     if isinstance(spec, str | os.PathLike):
-        name = os.fspath(spec)
-        spec = {"task" if not os.path.isfile(name) and is_task(name) else "path": name}  # noqa: PTH113
+        spec = {"task" if isinstance(spec, str) and is_task(spec) else "path": spec}
     if not isinstance(spec, Mapping):
         raise RLReasonError(f"A data source is a name or a mapping with 'path' or 'task', not {spec!r}.")
     options = {key: value for key, value in spec.items() if value is not None}
@@ -93,9 +93,7 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
         raise RLReasonError(f"A data source's weight must be a number above 0, such as 0.5, not {weight!r}.")
     if "task" in options and "path" not in options:
         name = str(options.pop("task"))
-        if (split := options.pop("split", purpose)) not in ("train", "val"):
-            raise RLReasonError(f"A task's split is 'train' or 'val', not {split!r}.")
-        return Source(name, generate_problems(name, split=split, **options), weight, generated=True)
+        return Source(name, generate_problems(name, **{"split": purpose, **options}), weight, generated=True)
     for key in spec:
         if key not in SOURCE_KEYS:
             raise RLReasonError(f"A data source has no setting {key!r}. {suggestion(str(key), SOURCE_KEYS)}")
@@ -104,7 +102,7 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
     if not isinstance(options["path"], str | os.PathLike):
         raise RLReasonError(f"'path' is one name or glob, not {options['path']!r}; list several sources instead.")
     text = {key: str(value) for key, value in options.items()}
-    columns = replace(columns, **{key: options[key] and text[key] for key in _COLUMN_KEYS if key in text})
+    columns = replace(columns, **{key: text[key] for key in _COLUMN_KEYS if key in text})
     problems = _read(text["path"], text.get("subset"), text.get("split"), purpose, columns)
     return Source(text["path"], problems, weight, generated=False)
 
@@ -133,8 +131,8 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _no_such_file(path: Path) -> RLReasonError:
-    neighbours = sorted(str(file) for file in path.parent.glob("*") if is_readable(file))
-    hint = suggestion(str(path), neighbours) if neighbours else ""
+    neighbours = sorted(file.name for file in path.parent.glob("*") if is_readable(file))
+    hint = suggestion(path.name, [*neighbours, *TASK_NAMES])
     if not hint.startswith("Did you mean"):
         hint = f"Paths are relative to {Path.cwd()}, and a hub data set is written owner/name."
     return RLReasonError(f"{path}: no such file, folder or task. {hint}")
