@@ -27,7 +27,7 @@ TokenCounter = Callable[[Sequence[Problem]], list[int]]
 class ValidationBatch:
     """Consecutive problems of one validation set, from offset `start`.
 
-    Not a dataclass, because Lightning's precision plugins would copy it, problems and all, in search of tensors.
+    Not a dataclass, because Lightning's precision plugins would search it for tensors and fail on frozen checkers.
     """
 
     def __init__(self, set_name: str, start: int, problems: list[Problem]) -> None:

@@ -101,7 +101,7 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
         raise RLReasonError(f"The data source {dict(spec)} needs either 'path' or 'task'.")
     if not isinstance(options["path"], str | os.PathLike):
         raise RLReasonError(f"'path' is one name or glob, not {options['path']!r}; list several sources instead.")
-    text = {key: str(value) for key, value in options.items()}
+    text: dict[str, Any] = {key: str(value) for key, value in options.items()}
     columns = replace(columns, **{key: text[key] for key in _COLUMN_KEYS if key in text})
     problems = _read(text["path"], text.get("subset"), text.get("split"), purpose, columns)
     return Source(text["path"], problems, weight, generated=False)
