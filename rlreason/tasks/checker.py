@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from rlreason.problem import Problem, Verdict
+from rlreason.problem import Message, Problem, Verdict
 from rlreason.tasks.answers import split_answer
 from rlreason.tasks.base import Task
 from rlreason.tasks.references import Reference, find_reference
@@ -58,20 +58,29 @@ class TaskChecker:
         return numerator / denominator if numerator < denominator else 1.0
 
 
-def write_prompt(task: Task, instance: Any, vision: bool) -> str:
-    question, answer = task.example
+def _prompt(task: Task, instance: Any, vision: bool, example_as_turn: bool) -> str | list[Message]:
+    example, answer = task.describe(task.read(task.example[0])), f"Answer: {task.example[1]}"
     shown = f"See the picture. {task.legend}".strip() if vision else task.describe(instance)
-    return (
-        f"{task.statement}\n\nExample:\n{task.describe(task.read(question))}\nAnswer: {answer}\n\n"
-        f"Problem:\n{shown}\n{INSTRUCTION}"
-    )
+    if not example_as_turn:
+        return f"{task.statement}\n\nExample:\n{example}\n{answer}\n\nProblem:\n{shown}\n{INSTRUCTION}"
+    return [
+        {"role": "user", "content": f"{task.statement}\n{example}"},
+        {"role": "assistant", "content": answer},
+        {"role": "user", "content": f"<image>{shown}" if vision else shown},
+    ]
 
 
 def task_problem(
-    task: Task, question: Any, origin: str, vision: bool = False, reference: float | None = None
+    task: Task,
+    question: Any,
+    origin: str,
+    *,
+    vision: bool = False,
+    example_as_turn: bool = False,
+    reference: float | None = None,
 ) -> Problem:
     instance = task.read(question)
-    prompt = write_prompt(task, instance, vision)
+    prompt = _prompt(task, instance, vision, example_as_turn)
     return Problem(
         prompt,
         columns={"prompt": prompt, "question": question, "task_type": task.name, "ground_truth": reference},

@@ -54,7 +54,7 @@ class CutTask(GraphTask):
             model.add(side[u] == side[v]).only_enforce_if(~crosses)
         optimise = model.maximize if self.maximize else model.minimize
         optimise(sum(weight * cut[pair] for pair, weight in graph.edges.items()))
-        solver, proved = search(model, linearization_level=0)
+        solver, proved = search(model, linearization_level=2)
         return [[u for u in graph.vertices if solver.value(side[u]) == which] for which in (0, 1)], proved
 
 

@@ -71,15 +71,19 @@ def generate_problems(
             return arithmetic_problems(split, level, size, seed, task_options)
         source, label = GymSource(name.removeprefix(_GYM), level, task_options), name
     else:
-        source, label = _task_source(task, level, vision, task_options)
+        source = _task_source(task, level, vision, task_options)
+        label = f"{source.task.name} ({source.level})"
     problems = LazyProblems(Split(source, label, split, seed).problem, range(size or DEFAULT_SIZES[split]))
-    problems[0]  # settings that cannot work fail now, before a model is loaded
+    first = problems[0]  # settings that cannot work fail now, before a model is loaded
+    for draw in first.images if task_options else ():
+        draw()
     return problems
 
 
 @dataclass
 class TaskSource:
     task: Task
+    level: str
     settings: Mapping[str, Any]
     vision: bool
 
@@ -93,7 +97,8 @@ class TaskSource:
 
     def problem(self, question: Any, origin: str) -> Problem:
         try:
-            return task_problem(self.task, question, origin, self.vision)
+            # A very small model copies the form of its own earlier turn, but not of an example that it only reads.
+            return task_problem(self.task, question, origin, vision=self.vision, example_as_turn=self.level == "tiny")
         except ValueError as error:
             raise self._unusable(error) from error
 
@@ -101,7 +106,7 @@ class TaskSource:
         return RLReasonError(f"{self.task.name} cannot make a question from {self.settings} ({error}). Check these.")
 
 
-def _task_source(name: str, level: str | None, vision: bool, options: dict[str, Any]) -> tuple[TaskSource, str]:
+def _task_source(name: str, level: str | None, vision: bool, options: dict[str, Any]) -> TaskSource:
     built_in = TASKS.get(name.casefold())
     task = built_in or import_task(name)
     levels = task.vision_levels if vision else task.levels
@@ -113,7 +118,7 @@ def _task_source(name: str, level: str | None, vision: bool, options: dict[str, 
     check_names(task.name, options, levels[level])
     if built_in:
         options = {key: like(task.name, key, value, levels[level][key]) for key, value in options.items()}
-    return TaskSource(task, {**levels[level], **options}, vision), f"{task.name} ({level})"
+    return TaskSource(task, level, {**levels[level], **options}, vision)
 
 
 def _no_pictures(name: str) -> RLReasonError:

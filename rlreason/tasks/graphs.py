@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 Edge = tuple[int, int]
 MAX_VERTICES = 1000
+MAX_DRAWN, SMALL_PICTURE = 24, 9  # the most vertices in any picture, and in one of 512 pixels
 COLOURING_VERTICES = [(5, 6), (8, 12), (15, 22), (25, 32), (32, 40)]
 VISION_VERTICES = [(6, 6), (7, 9), (10, 12), (13, 16), (17, 20)]
-VISION_DENSITY = [0.4, 0.35, 0.27, 0.2, 0.15]  # two or three edges at a vertex
+VISION_DENSITY = [0.45, 0.4, 0.3, 0.23, 0.18]  # about three edges at a vertex
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""Reasoning Gym (Stojanovski et al., arXiv 2505.24760) behind the same problems and verdicts."""
+"""Reasoning Gym's tasks, behind the same problems and verdicts."""
 
 import ast
 import dataclasses
+import io
 import operator
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from fractions import Fraction
 from random import Random
 from typing import Any
@@ -18,6 +20,7 @@ from rlreason.tasks.settings import check_names, choose_level
 CURRICULUM_LEVELS = {"easy": 0, "medium": 1, "hard": 2, "bench": 3}
 _RUNS_TEXT = {"eval", "exec", "parse_expr", "sympify"}  # SymPy's parsers call eval
 _EXPRESSION_TASKS = ("countdown", "puzzle24")
+_SAFE_TASKS = (*_EXPRESSION_TASKS, "number_sorting")  # the last evaluates only its own gold answer
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
@@ -54,7 +57,7 @@ class GymSource:
         if name not in factory.DATASETS:
             raise RLReasonError(f"Reasoning Gym has no task '{name}'. {suggestion(name, factory.DATASETS)}")
         kind, config = factory.DATASETS[name]
-        if name not in _EXPRESSION_TASKS and _RUNS_TEXT.intersection(kind.score_answer.__code__.co_names):
+        if name not in _SAFE_TASKS and _RUNS_TEXT.intersection(kind.score_answer.__code__.co_names):
             raise RLReasonError(f"{self.task} would run the model's answer as Python code. Choose another task.")
         check_names(self.task, options, {field.name: field for field in dataclasses.fields(config)})
         settings = {}
@@ -71,7 +74,10 @@ class GymSource:
         self.score = _score_expression if name in _EXPRESSION_TASKS else self.dataset.score_answer
 
     def sample(self, rng: Random) -> tuple[Any, Any]:
-        entry = self.dataset[rng.randrange(2**31)]  # an index is only a seed
+        # An entry is drawn from seed + index, but some tasks bound the index. Their authors read either seed.
+        self.dataset.seed = self.dataset.config.seed = rng.randrange(2**31)
+        with redirect_stdout(io.StringIO()):  # some print their progress
+            entry = self.dataset[rng.randrange(len(self.dataset))]
         return entry["question"], entry
 
     def problem(self, entry: Any, origin: str) -> Problem:

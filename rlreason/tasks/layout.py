@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rlreason.errors import RLReasonError
-from rlreason.tasks.graphs import Edge, Graph
+from rlreason.tasks.graphs import MAX_DRAWN, SMALL_PICTURE, Edge, Graph
 
-ATTEMPTS, SWEEPS, CANDIDATES = 30, 6, 64
-MAX_VERTICES, MAX_EDGES = 24, 60
+ATTEMPTS, SWEEPS, CANDIDATES = 40, 8, 128
+MAX_EDGES = 80
 _FAULT = 100  # the cost of a broken clearance, against 1 for a crossing
 
 
@@ -29,20 +29,21 @@ class Layout(NamedTuple):
 
 
 def style_for(size: int) -> Style:
-    return Style(512, 22, 14) if size <= 9 else Style(768, 19, 11)
+    return Style(512, 22, 14) if size <= SMALL_PICTURE else Style(768, 19, 11)
 
 
 def lay_out(graph: Graph, weighted: bool) -> Layout:
     """The same layout for the same graph. No edge comes near a third vertex, and a weight touches only its own edge."""
-    style = style_for(graph.size)
     edges = np.array(list(graph.edges), dtype=int).reshape(-1, 2)
     rng = np.random.default_rng(0)
-    for _ in range(ATTEMPTS if graph.size <= MAX_VERTICES and len(edges) <= MAX_EDGES else 0):
+    for attempt in range(ATTEMPTS if graph.size <= MAX_DRAWN and len(edges) <= MAX_EDGES else 0):
+        style = style_for(graph.size)
+        style = style._replace(side=style.side + 256 * (attempt // 10))  # the rare dense graph gets more room
         points = _anywhere(rng, graph.size, style)
         for sweep in range(SWEEPS):
             worst = max(_improve(points, u, edges, style, rng) for u in graph.vertices)
             # A vertex never moves into a fault from a place without one, so a clean sweep leaves none.
-            if sweep >= 2 and worst < _FAULT:
+            if sweep >= 3 and worst < _FAULT:
                 labels = _place_labels(points, edges, style) if weighted else {}
                 if labels is not None:
                     return Layout(style, points, labels)

@@ -112,7 +112,8 @@ class MeetingSchedule(Task):
 
     def solve(self, office: Office) -> tuple[Schedule, bool]:
         model, domain = cp_model().CpModel(), cp_model().Domain
-        starts, placed, bookings = {}, {}, defaultdict(list)
+        starts, bookings = {}, defaultdict(list)
+        placed: dict[tuple[int, int], Any] = {}  # whether a meeting is in a room
         for key, (attendees, duration) in office.meetings.items():
             possible = domain.all_values()
             for person in attendees:

@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from rlreason.tasks.base import Span, by_level
 from rlreason.tasks.fields import wholes
-from rlreason.tasks.graphs import VISION_VERTICES, Graph, GraphTask, edge, neighbour_lists, random_edges, weight_table
+from rlreason.tasks.graphs import (
+    MAX_DRAWN,
+    SMALL_PICTURE,
+    VISION_VERTICES,
+    Graph,
+    GraphTask,
+    edge,
+    neighbour_lists,
+    random_edges,
+    weight_table,
+)
 from rlreason.tasks.solver import cp_model, search
 
 if TYPE_CHECKING:
@@ -47,6 +57,19 @@ def _walk(solver: Any, arcs: dict[tuple[int, int], Any]) -> list[int]:
     return walk
 
 
+def _scatter(rng: Random, count: int) -> list[list[int]]:
+    """Points far enough apart for their labels. With these gaps there is always room for the next."""
+    if count > MAX_DRAWN:
+        raise ValueError(f"a picture holds at most {MAX_DRAWN} points")
+    gap = 22 if count <= SMALL_PICTURE else 12
+    points: list[list[int]] = []
+    while len(points) < count:
+        x, y = rng.randrange(100), rng.randrange(100)
+        if all(max(abs(x - a), abs(y - b)) >= gap for a, b in points):
+            points.append([x, y])
+    return points
+
+
 @dataclass(frozen=True)
 class Cities(Graph):
     points: list[list[int]]
@@ -62,21 +85,14 @@ class TravellingSalesman(TourTask):
     maximize = False
     weighted = True
     levels = by_level(cities=[(4, 4), (10, 20), (20, 30), (35, 45), (45, 55)])
-    vision_levels = by_level(cities=VISION_VERTICES, gap=[22, 22, 12, 12, 12])
+    vision_levels = by_level(points=VISION_VERTICES)
 
-    def generate(self, rng: Random, cities: Span, gap: int = 0) -> Any:
-        """Independent distances or, given a `gap`, points of a 100 x 100 grid that differ by that much in x or y."""
+    def generate(self, rng: Random, cities: Span = (0, 0), points: Span | None = None) -> Any:
+        """Cities with independent distances, or points on a 100 x 100 grid."""
+        if points:
+            return {"points": _scatter(rng, rng.randint(*points))}
         size = rng.randint(*cities)
-        if not gap:
-            return weight_table(size, {pair: rng.randint(10, 100) for pair in combinations(range(size), 2)})
-        points: list[list[int]] = []
-        for cell in rng.sample(range(100 * 100), 100 * 100 // 4):
-            x, y = divmod(cell, 100)
-            if all(max(abs(x - a), abs(y - b)) >= gap for a, b in points):
-                points.append([x, y])
-            if len(points) == size:
-                return {"points": points}
-        raise ValueError(f"{size} cities do not fit with a gap of {gap}")
+        return weight_table(size, {pair: rng.randint(10, 100) for pair in combinations(range(size), 2)})
 
     def read(self, question: Any) -> Graph:
         if "points" in question:
