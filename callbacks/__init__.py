@@ -1,0 +1,50 @@
+"""Algorithms, and the callbacks that log a run and fill its folder."""
+
+from lightning.pytorch import Callback
+
+from rlreason.callbacks.bnpo import BNPO
+from rlreason.callbacks.checkpoints import Checkpoints
+from rlreason.callbacks.csv_metrics import CSVMetrics
+from rlreason.callbacks.decomposed import Decomposed
+from rlreason.callbacks.dmpo import DMPO
+from rlreason.callbacks.evaluation import Evaluation
+from rlreason.callbacks.final_model import FinalModel
+from rlreason.callbacks.grpo import GRPO
+from rlreason.callbacks.progress import Progress
+from rlreason.callbacks.reinforce import Reinforce
+from rlreason.callbacks.rloo import RLOO
+from rlreason.callbacks.sample_log import SampleLog
+from rlreason.callbacks.training_metrics import TrainingMetrics
+from rlreason.callbacks.watchdog import Watchdog
+
+__all__ = [
+    "BNPO",
+    "DMPO",
+    "GRPO",
+    "RLOO",
+    "CSVMetrics",
+    "Checkpoints",
+    "Decomposed",
+    "Evaluation",
+    "FinalModel",
+    "Progress",
+    "Reinforce",
+    "SampleLog",
+    "TrainingMetrics",
+    "Watchdog",
+    "standard_callbacks",
+]
+
+ADVANTAGES: dict[str, type] = {
+    "bnpo": BNPO,
+    "decomposed": Decomposed,
+    "dmpo": DMPO,
+    "grpo": GRPO,
+    "reinforce": Reinforce,
+    "rloo": RLOO,
+}
+
+
+def standard_callbacks() -> list[Callback]:
+    """What `rlreason fit` adds beside the advantage, for use with a plain Trainer."""
+    return [TrainingMetrics(), Evaluation(), SampleLog(), Watchdog(), Progress(), FinalModel(), Checkpoints()]

@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -30,3 +31,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise RLReasonError(
             f"This needs '{error.name}', which is not installed. In the rlreason checkout, run: pip install '.[{extra}]'"
         ) from error
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse a setting or an input unless `condition` holds."""
+    if not condition:
+        raise RLReasonError(message)
+
+
+@contextmanager
+def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "can't allocate memory")  # torch's words for a GPU and for the CPU
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise RLReasonError(f"Out of memory while {activity}. Lower {settings}.") from error
+        raise

@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import pytest
@@ -9,3 +10,19 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("llama")` is the folder of a small random model of that architecture."""
+    import tiny_models
+
+    root = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda kind="llama", **changes: tiny_models.save(root, kind, **changes))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLREASON_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

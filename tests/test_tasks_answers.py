@@ -30,11 +30,6 @@ QUESTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("RLREASON_CACHE", str(tmp_path))
-
-
 def read(name, question=None, **fields):
     return problem_from_record({"task_type": name, "question": question or QUESTIONS[name], **fields}, "np.json, q1")
 

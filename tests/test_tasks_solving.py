@@ -13,11 +13,6 @@ from rlreason.tasks.catalogue import TASKS
 pytestmark = pytest.mark.filterwarnings("error:.*beats the reference")
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("RLREASON_CACHE", str(tmp_path))
-
-
 def joined(q, u, v):
     return v in map(int, q.get(str(u), ()))
 

@@ -107,6 +107,11 @@ class ProblemData(LightningDataModule):
     def val_sets(self) -> dict[str, Sequence[Problem]]:
         return {name: concatenate([s.problems for s in sources]) for name, sources in self._val_sources.items()}
 
+    @property
+    def sources(self) -> list[Sequence[Problem]]:
+        """The problems of each training and validation source."""
+        return [source.problems for source in itertools.chain(self._train_sources, *self._val_sources.values())]
+
     def setup(self, stage: str) -> None:
         if stage == "fit" and not self.train:
             raise RLReasonError("There is no training data; name a file or a task with --data.train.")

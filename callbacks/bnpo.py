@@ -1,0 +1,34 @@
+from torch import Tensor
+
+from rlreason.advantage import AdvantageCallback
+from rlreason.errors import require
+from rlreason.functional import bnpo_advantages, bnpo_weights
+from rlreason.rollout import Rewards
+
+
+class BNPO(AdvantageCallback):
+    """Beta Normalization Policy Optimization (Xiao, Zhang and Cao, arXiv 2506.02864).
+
+    `A = (r - p) / BetaPdf(p; alpha, beta)`, where `p` is the group's mean reward, rescaled to [0, 1]. Each step fits
+    Beta(a, b) to all its groups' means and takes `alpha = 1 + a/3`, `beta = 1 + b/3`. With one group, or equal means,
+    there is nothing to fit and both are 1, which is REINFORCE with baseline. TRL's `loss_type="bnpo"` is unrelated.
+
+    Args:
+        max_weight: The cap on `1 / BetaPdf`. With continuous rewards set about 10, or one group can swamp a step.
+        alpha: A fixed value in place of the fitted one.
+        beta: A fixed value in place of the fitted one.
+    """
+
+    needs_range = True
+
+    def __init__(self, max_weight: float = 1e6, alpha: float | None = None, beta: float | None = None) -> None:
+        positive = all(value is None or value > 0 for value in (max_weight, alpha, beta))
+        require(positive, "BNPO's max_weight, alpha and beta must be above 0.")
+        self.max_weight, self.alpha, self.beta = max_weight, alpha, beta
+
+    def advantages(self, rewards: Rewards) -> Tensor:
+        return bnpo_advantages(rewards.total, *rewards.total_range, self.max_weight, self.alpha, self.beta)
+
+    def metrics(self, rewards: Rewards) -> dict[str, float]:
+        weights, alpha, beta = bnpo_weights(rewards.total, *rewards.total_range, self.max_weight, self.alpha, self.beta)
+        return {"bnpo/alpha": alpha, "bnpo/beta": beta, "bnpo/max_weight": weights.max().item()}

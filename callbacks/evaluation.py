@@ -1,0 +1,143 @@
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from rlreason.callbacks.sample_log import append_lines, completion_records
+from rlreason.callbacks.training_metrics import log_metrics
+from rlreason.metrics import Estimate, MeanOverProblems, best_of_k, majority_vote
+from rlreason.rewards import Reward
+from rlreason.rollout import Group
+
+_NOT_SHARES = ("reward/", "length", "distinct_")
+
+
+class Evaluation(Callback):
+    """Scores each validation set. Under `validate` it also prints a table and writes the results and completions.
+
+    Args:
+        good_quality: The quality ratio from which a task's solution counts towards `distinct_good`.
+    """
+
+    def __init__(self, good_quality: float = 0.9) -> None:
+        self.good_quality = good_quality
+        self.results: dict[str, dict[str, Estimate]] = {}  # of the latest validation, by set and metric
+        self._first: dict[str, float] = {}
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._metrics: dict[str, dict[str, MeanOverProblems]] = {}
+        self._strata: dict[str, int] = {}
+        root = Path(trainer.default_root_dir)
+        names = ("validation" if number == 1 else f"validation-{number}" for number in itertools.count(1))
+        writes = trainer.state.fn == "validate" and trainer.is_global_zero
+        self._folder = next(root / name for name in names if not (root / name).exists()) if writes else None
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        rewards, metrics = pl_module.scorer.rewards, self._metrics.setdefault(batch.set_name, {})
+        for index, group in enumerate(outputs["groups"], start=batch.start):
+            checker = group.problem.checker
+            labels = (checker.category, checker.task) if checker else ("", "")
+            stratum = [self._strata.setdefault(label, len(self._strata)) for label in labels]
+            for name, value in self._problem_scores(group, rewards):
+                if name not in metrics:  # every rank sees every problem once, so there is nothing to synchronise
+                    metrics[name] = MeanOverProblems(not name.startswith(_NOT_SHARES), sync_on_compute=False)
+                metrics[name].update(value, *(stratum if "quality" in name.split("/")[0] or "success" in name else ()))
+            if self._folder:
+                records = completion_records(group, [reward.name for reward in rewards])
+                append_lines(
+                    self._folder / "completions.jsonl",
+                    [{"set": batch.set_name, "problem": index, **r} for r in records],
+                )
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.results = {name: {k: m.compute() for k, m in metrics.items()} for name, metrics in self._metrics.items()}
+        sets = self.results.values()
+        names = dict.fromkeys(name for scores in sets for name in scores)
+        logged = {f"val/{name}": fmean(scores[name].mean for scores in sets if name in scores) for name in names}
+        if list(self.results) != ["val"]:
+            logged |= {f"val/{s}/{name}": e.mean for s, scores in self.results.items() for name, e in scores.items()}
+        log_metrics(trainer, logged)
+        if trainer.state.fn == "validate":
+            pl_module.log_dict(logged, logger=False, sync_dist=True, reduce_fx="max")  # what `validate` returns
+            self._report(trainer, pl_module)
+            return
+        self._latest = {name: logged[name] for name in ("val/accuracy", "val/quality") if name in logged}
+        if trainer.global_step == 0:
+            self._first = self._latest
+        pl_module.print(
+            f"step {trainer.global_step}:", *(f"{name} {value:.1%}" for name, value in self._latest.items())
+        )
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        for name, before in self._first.items() if self.results else ():
+            pl_module.print(f"{name}: {before:.1%} before training, {self._latest.get(name, math.nan):.1%} after")
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._first)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first = state_dict
+
+    def _problem_scores(self, group: Group, rewards: list[Reward]) -> Iterator[tuple[str, float]]:
+        judgements, count = group.judgements, len(group.judgements)
+        answers = [judgement.answer for judgement in judgements]
+        if (correct := _correct(group, rewards)) is not None:
+            yield "accuracy", fmean(correct)
+            if count > 1:
+                yield f"avg@{count}", fmean(correct)
+                yield from (
+                    (f"pass@{k}", best_of_k(correct, k))
+                    for k in sorted({2**n for n in range(count.bit_length())} | {count})
+                )
+                yield f"majority@{count}", majority_vote(answers, correct)
+        if checker := group.problem.checker:
+            verdicts = [judgement.verdict for judgement in judgements if judgement.verdict]
+            qualities = [verdict.quality for verdict in verdicts]
+            for scope in ("", f"/category/{checker.category}", f"/task/{checker.task}"):
+                yield f"success_rate{scope}", fmean(verdict.feasible for verdict in verdicts)
+                yield f"quality{scope}", fmean(qualities)
+                yield from [(f"best_quality@{count}{scope}", max(qualities))] if count > 1 else []
+            yield "distinct_good", len({v.solution for v in verdicts if v.feasible and v.quality >= self.good_quality})
+        yield "distinct_answers", len(set(answers) - {None})
+        for index, reward in enumerate(rewards):
+            if values := [value for j in judgements if (value := j.rewards[index]) is not None]:
+                yield f"reward/{reward.name}", fmean(values)
+        yield "length", fmean(len(sample.token_ids) for sample in group.samples)
+        yield "truncated", fmean(sample.truncated for sample in group.samples)
+
+    def _report(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._folder:
+            return
+        sizes = {name: metrics["length"].update_count for name, metrics in self._metrics.items()}
+        sets = {
+            name: {"problems": sizes[name], "metrics": {key: _as_json(estimate) for key, estimate in scores.items()}}
+            for name, scores in self.results.items()
+        }
+        origin = {"model": pl_module.source.name, "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path)}
+        results = origin | {"seed": pl_module.seed, "sampling": asdict(pl_module.validation), "sets": sets}
+        (self._folder / "results.json").write_text(json.dumps(results, indent=2))
+        width = max(len(key) for scores in self.results.values() for key in scores)
+        for name, scores in self.results.items():
+            print(f"\n{f'{name} ({sizes[name]} problems)':{width + 2}}    mean   95% interval")
+            for key, (mean, low, high) in scores.items():
+                print(f"  {key:{width}} {mean:7.3f}   {low:.3f} to {high:.3f}")
+        print(f"\nThe results and every completion are in {self._folder}")
+
+
+def _correct(group: Group, rewards: list[Reward]) -> list[bool] | None:
+    """An optimal solution for a task; else full marks from `correct` or, without it, from the first reward."""
+    if group.problem.checker:
+        return [judgement.verdict is not None and judgement.verdict.quality >= 1 for judgement in group.judgements]
+    index = next((i for i, reward in enumerate(rewards) if "correct" in (reward.source, reward.name)), 0)
+    values = [judgement.rewards[index] for judgement in group.judgements]
+    return None if set(values) == {None} else [value is not None and value >= rewards[index].high for value in values]
+
+
+def _as_json(estimate: Estimate) -> dict[str, float | None]:
+    return {key: None if math.isnan(value) else value for key, value in estimate._asdict().items()}

@@ -1,0 +1,42 @@
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from rlreason.rollout import Rollout
+
+
+class TrainingMetrics(Callback):
+    """Sends each rollout's figures to all the Trainer's loggers. Step 1 is the first rollout."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        log_metrics(trainer, rollout_metrics(outputs["rollout"]))
+
+
+def log_metrics(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """At once, unlike `self.log`, so that no checkpoint is ever ahead of the logs."""
+    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=trainer.global_step)
+        logger.save()
+
+
+def rollout_metrics(rollout: Rollout) -> dict[str, float]:
+    rewards, groups = rollout.rewards, rollout.groups
+    metrics = {"reward/mean": rewards.total.nanmean().item()}
+    for name, values in zip(rewards.names, rewards.values.unbind(dim=-1), strict=True):
+        metrics[f"reward/{name}"] = values.nanmean().item()
+        if values.isnan().any():
+            metrics[f"reward_missing/{name}"] = values.isnan().double().mean().item()
+    metrics |= {
+        "groups/no_signal": rewards.tied.double().mean().item(),
+        "groups/distinct_answers": fmean(len({j.answer for j in group.judgements} - {None}) for group in groups),
+        "length/mean": rollout.lengths.double().mean().item(),
+        "length/truncated": rollout.truncated.double().mean().item(),
+        # The mean surprise of the sampled tokens is unbiased for the entropy, and covers groups that are never run.
+        "entropy": -fmean(logprob for group in groups for sample in group.samples for logprob in sample.logprobs),
+        "verifier/timeouts": sum(j.timed_out for group in groups for j in group.judgements),
+        "tokens/per_second": rollout.metrics["tokens/step"] / rollout.metrics["time/step"],
+    }
+    return metrics | rollout.metrics

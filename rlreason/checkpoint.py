@@ -1,0 +1,146 @@
+"""The checkpoint format, and reading and writing it so that a failed save never harms an earlier one.
+
+A checkpoint is Lightning's dictionary, with only the weights that train and a header under the key "rlreason". It is
+one file or, from FSDP, a folder of such files, in which `rank-N.pt` holds rank N's rows of each weight and of its
+optimiser state. Any checkpoint can be read by any number of ranks.
+"""
+
+import os
+import pickle
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
+
+from rlreason.errors import RLReasonError, require
+
+FORMAT = 1
+HEADER = "rlreason"
+
+Checkpoint = dict[str, Any]
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own goes through a copy in memory and a file in the system's temporary folder."""
+
+    def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
+        write_file(checkpoint, partial_path(Path(path)))
+        publish(Path(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
+        return read_checkpoint(Path(path))
+
+
+def read_checkpoint(path: Path, rank: int = 0, ranks: int = 1, weights_alone: bool = False) -> Checkpoint:
+    """The checkpoint with the rows that FSDP would give to `rank` of `ranks`; by default, whole."""
+    files = [_read_file(path, index) for index in range(len(list(path.glob("rank-*.pt"))) or 1)]
+    expected = files[0][HEADER]["files"]
+    require(len(files) == expected, f"{path} has {len(files)} of its {expected} files. Copy the whole folder.")
+    if weights_alone:
+        files = [file | {"optimizer_states": []} for file in files]
+    for holders in zip(*map(weight_shaped, files), strict=True):
+        holder, key = holders[0]
+        holder[key] = _rows([other[key] for other, _ in holders], rank, ranks)
+    return files[0]
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Quick for any size, as no tensor is read."""
+    checkpoint = _read_file(path, 0)
+    return checkpoint[HEADER] | {"step": checkpoint["global_step"]}
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    """The one with the most steps."""
+    paths = [path for path in folder.rglob("*.ckpt") if not path.is_symlink()]
+    return max(paths, key=lambda path: (read_header(path)["step"], path.stat().st_mtime), default=None)
+
+
+def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: bool) -> None:
+    """Compare a checkpoint's header with the one that this run would write."""
+    for setting in ("quantization", "lora"):
+        theirs, ours = stored["source"][setting], live["source"][setting]
+        require(theirs == ours, f"The checkpoint has model.{setting} {theirs}, and this run {ours}. Set the same.")
+    require(
+        stored["fingerprint"] == live["fingerprint"],
+        f"The checkpoint was trained from another model, '{stored['source']['name']}'. Set that as model.name.",
+    )
+    if resuming:
+        optimizer = stored["optimizer"]
+        require(
+            optimizer == live["optimizer"], f"The checkpoint's optimiser is {optimizer}. Set it as model.optimizer."
+        )
+        if stored["seed"] != live["seed"]:
+            warnings.warn(f"The checkpoint's seed was {stored['seed']}; going on with {live['seed']}.", stacklevel=1)
+
+
+def weight_shaped(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the tensors that FSDP shards are: as (dictionary, key)."""
+    optimizer_states = (state for saved in checkpoint.get("optimizer_states", []) for state in saved["state"].values())
+    for holder in (checkpoint["state_dict"], *optimizer_states):
+        yield from ((holder, key) for key, value in holder.items() if isinstance(value, Tensor) and value.ndim)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_file(checkpoint: Checkpoint, file: Path) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as stream:
+            torch.save(checkpoint, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        with suppress(OSError):
+            file.unlink()
+        raise RLReasonError(
+            f"Cannot write a checkpoint in {file.parent} ({error.__context__ or error}). Earlier checkpoints are "
+            "whole: free some space, then go on with --ckpt_path last."
+        ) from error
+
+
+def publish(path: Path) -> None:
+    """Give a finished checkpoint its name."""
+    if path.is_dir() or partial_path(path).is_dir():  # only a file can replace a file in one move
+        remove(path)
+    partial_path(path).replace(path)
+
+
+def remove(path: Path) -> None:
+    """A folder first loses its name, so that a half-deleted one is never taken for a checkpoint."""
+    if path.is_dir() and not path.is_symlink():
+        doomed = path.with_name(f".{path.name}.removed")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _read_file(path: Path, index: int) -> Checkpoint:
+    file = path / f"rank-{index}.pt" if path.is_dir() else path
+    require(file.is_file(), f"There is no checkpoint at {file}. Look in the run folder's checkpoints/.")
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        version = checkpoint[HEADER]["format"]
+    except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, TypeError) as error:
+        raise RLReasonError(f"{file} is damaged or is not an rlreason checkpoint. Choose another.") from error
+    require(version <= FORMAT, f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade rlreason.")
+    return checkpoint
+
+
+def _rows(shards: list[Tensor], rank: int, ranks: int) -> Tensor:
+    """A copy of one of `ranks` equal runs of the shards' rows. It reads no other rows from the disk."""
+    count = -(-sum(map(len, shards)) // ranks)
+    start, pieces = rank * count, []
+    for shard in shards:
+        pieces.append(shard[max(start, 0) : max(start + count, 0)])
+        start -= len(shard)
+    return torch.cat(pieces)

@@ -1,0 +1,46 @@
+"""`rlreason export`"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from rlreason.errors import RLReasonError, require
+
+
+def export(options: list[str]) -> None:
+    parser = argparse.ArgumentParser("rlreason export", description="Turn a checkpoint into a Hugging Face folder.")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint, sharded or not, or a run folder for its last")
+    parser.add_argument("output", type=Path, help="the folder to write")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not a merged model")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of a whole model")
+    parser.add_argument("--base", help="where the model that was trained from is now, if it has moved")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
+    settings = parser.parse_args(options)
+    output: Path = settings.output
+    require(
+        not output.exists() or (output.is_dir() and not any(output.iterdir())), f"{output} exists. Name a new folder."
+    )
+
+    import torch
+
+    from rlreason.checkpoint import HEADER, newest_checkpoint, read_checkpoint
+    from rlreason.policy.export import export_weights
+    from rlreason.policy.source import ModelSource
+
+    path = newest_checkpoint(settings.checkpoint) if settings.checkpoint.is_dir() else None
+    checkpoint = read_checkpoint(path or settings.checkpoint, weights_alone=True)
+    source = ModelSource.from_dict(checkpoint[HEADER]["source"])
+    source = replace(source, name=settings.base or source.name, trust_remote_code=settings.trust_remote_code)
+    require(source.has_adapter or not settings.adapter, "This checkpoint has no adapter. Leave out --adapter.")
+    target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}
+    try:
+        export_weights(
+            source,
+            checkpoint[HEADER]["fingerprint"],
+            checkpoint["state_dict"],
+            getattr(torch, settings.dtype),
+            **target,
+        )
+    except OSError as error:
+        raise RLReasonError(f"Cannot write {output}: {error}") from error
+    print(f"Wrote {output} from step {checkpoint['global_step']}.")

@@ -1,0 +1,210 @@
+"""`rlreason fit` and `rlreason validate`, on LightningCLI."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from jsonargparse import _typehints
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from rlreason import callbacks
+from rlreason.advantage import AdvantageCallback
+from rlreason.checkpoint import newest_checkpoint, read_header
+from rlreason.commands.parsing import OneLineErrors, read_config
+from rlreason.data.module import ProblemData
+from rlreason.errors import RLReasonError, require, suggestion
+from rlreason.imports import import_object
+from rlreason.loop import check_flags
+from rlreason.module import ReasoningModule
+from rlreason.sampling import SAMPLERS, Sampler
+from rlreason.strategy import FSDP2Strategy
+
+logger = logging.getLogger(__name__)
+
+_SHORT_NAMES: dict[type, tuple[str, dict[str, type]]] = {
+    AdvantageCallback: ("advantage", callbacks.ADVANTAGES),
+    Sampler: ("sampler", SAMPLERS),
+}
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs/default",
+    "devices": 1,
+    "val_check_interval": 50,
+    "log_every_n_steps": 1,
+    "enable_model_summary": False,
+    "inference_mode": False,
+    "enable_autolog_hparams": False,
+}
+
+
+def fit(options: list[str]) -> None:
+    cli = CLI(options)
+    folder, checkpoint = cli.folder, cli.checkpoint
+    if cli.config.ckpt_path is None:
+        require(
+            not _holds_training(folder),
+            f"{folder} already holds a run. Go on with --ckpt_path last, or choose another --trainer.default_root_dir.",
+        )
+    elif checkpoint is None:
+        logger.info(f"There is no checkpoint in {folder}, so the run starts afresh.")
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+
+
+def validate(options: list[str]) -> None:
+    cli = CLI(options, training=False)
+    require(cli.checkpoint or not cli.config.ckpt_path, f"There is no checkpoint in {cli.folder}.")
+    logger.info(f"Validating {cli.checkpoint or cli.config.model.name}")
+    cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint, verbose=False)
+
+
+class _Parser(OneLineErrors, LightningArgumentParser):
+    pass
+
+
+class _SaveConfig(Callback):
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        """Only now, so that a resume that is refused leaves the run's own settings as they were."""
+        if trainer.is_global_zero:
+            Path(trainer.default_root_dir).mkdir(parents=True, exist_ok=True)
+            Path(trainer.default_root_dir, "config.yaml").write_text(self.text, encoding="utf-8")
+
+
+class CLI(LightningCLI):
+    """Builds the module, the data and the Trainer. What a run needs is added here, not through `trainer.callbacks`."""
+
+    def __init__(self, options: list[str], training: bool = True) -> None:
+        self.training = training
+        self._spellings: dict[str, str] = {}
+        _quieten()
+        with _short_names(self._spellings):
+            super().__init__(
+                ReasoningModule,
+                ProblemData,
+                save_config_callback=None,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                seed_everything_default=0,
+                parser_kwargs={"prog": f"rlreason {'fit' if training else 'validate'}", "description": None},
+                parser_class=_Parser,
+                args=_with_configs_read(options),
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` for the run folder's newest.")
+        parser.add_subclass_arguments(AdvantageCallback, "advantage", required=False, fail_untyped=False)
+        parser.set_defaults({"advantage": "bnpo"})
+        parser.add_class_arguments(callbacks.Checkpoints, "checkpoints")
+        parser.add_class_arguments(callbacks.SampleLog, "samples")
+        parser.add_class_arguments(callbacks.Evaluation, "evaluation")
+        parser.add_class_arguments(callbacks.FinalModel, "final_model")
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config
+        self.folder = Path(config.trainer.default_root_dir or ".")
+        self.checkpoint = newest_checkpoint(self.folder) if config.ckpt_path == "last" else config.ckpt_path
+        self._header = read_header(Path(self.checkpoint)) if self.checkpoint else None
+        if self._header and not self.training:
+            stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
+            given = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
+            self.config = self.parser.parse_object(given, config)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        parts, settings = self.config_init, dict(self.config_init.trainer)
+        given = settings["callbacks"] or []
+        given = given if isinstance(given, list) else [given]
+        ours: list[Callback] = [parts.evaluation]
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
+            ours.append(callbacks.Progress())
+        if self.training:
+            ours += [parts.advantage, callbacks.TrainingMetrics(), callbacks.Watchdog()]
+        if self.training and not settings["fast_dev_run"]:
+            ours += [_SaveConfig(self._config_text()), parts.samples, parts.final_model]
+            ours += [] if settings["enable_checkpointing"] is False else [parts.checkpoints]
+        settings["callbacks"] = given + [own for own in ours if not any(type(c) is type(own) for c in given)]
+        settings["logger"] = self._loggers(settings["logger"]) if self.training else False
+        if settings["strategy"] == "fsdp":
+            settings["strategy"] = FSDP2Strategy()
+        try:
+            trainer = self.trainer_class(**settings)
+        except Exception as error:  # Lightning refuses settings with several kinds of exception
+            raise RLReasonError(f"The Trainer refuses its settings: {error}") from error
+        check_flags(trainer)
+        return trainer
+
+    def _loggers(self, given: Any) -> Any:
+        if given in (None, True):
+            stale = self._header["step"] + 1 if self._header else 0
+            given = TensorBoardLogger(self.folder, name="", version="", default_hp_metric=False, purge_step=stale)
+        return given and [callbacks.CSVMetrics(self.folder), *(given if isinstance(given, list) else [given])]
+
+    def _config_text(self) -> str:
+        config = self.config.clone()
+        config.ckpt_path = None
+        text = self.parser.dump(config, skip_none=False)
+        for class_path, spelling in self._spellings.items():
+            text = text.replace(f"class_path: {class_path}\n", f"class_path: {json.dumps(spelling)}\n")
+        return text
+
+
+def _holds_training(folder: Path) -> bool:
+    """A run that failed before its first step left nothing worth keeping."""
+    logged = any("time/step" in path.read_text() for path in folder.glob("metrics.csv"))
+    return logged or (folder / "model").exists() or any(folder.glob("checkpoints/*.ckpt"))
+
+
+def _with_configs_read(options: list[str]) -> list[str]:
+    """Replace each configuration's file or recipe name by its content, which jsonargparse takes as well."""
+    split = [part for word in options for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    return [
+        json.dumps(read_config(word), default=str) if before in ("--config", "-c") else word
+        for before, word in zip([None, *split], split, strict=False)
+    ]
+
+
+@contextmanager
+def _short_names(spellings: dict[str, str]) -> Iterator[None]:
+    """Let `bnpo` and `file.py:Class` stand for class paths, at any depth. jsonargparse has no public hook for this."""
+    original = _typehints.resolve_class_path_by_name
+
+    def resolve(base: Any, name: str) -> str:
+        if base not in _SHORT_NAMES:
+            return original(base, name)
+        kind, known = _SHORT_NAMES[base]
+        if "." in name or ":" in name:
+            found = import_object(name)
+            is_subclass = isinstance(found, type) and issubclass(found, base)
+            require(is_subclass, f"'{name}' is no {kind}. It must be a subclass of {base.__name__}.")
+        else:
+            require(name.lower() in known, f"There is no {kind} '{name}'. {suggestion(name, known)}")
+            found = known[name.lower()]
+        class_path = f"{found.__module__}.{found.__qualname__}"
+        spellings.setdefault(class_path, name)  # so that config.yaml outlives any move of our modules
+        return class_path
+
+    _typehints.resolve_class_path_by_name = resolve  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        _typehints.resolve_class_path_by_name = original
+
+
+def _quieten() -> None:
+    """Leave the terminal to the run's own messages and to real warnings."""
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter|`max_epochs` was not set|.*LeafSpec")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()

@@ -1,0 +1,90 @@
+"""Working on several ranks. With one process, all of this does the obvious thing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from rlreason.errors import RLReasonError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(work: Callable[[], T]) -> list[T]:
+    """Run `work` on every rank and give each all the results. If it raises on one, it raises on all: none hangs."""
+    if world_size() == 1:
+        return [work()]
+    result: Any
+    failure = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+        known = isinstance(error, RLReasonError)
+        result = error if known else RuntimeError(f"Rank {rank()} failed with {type(error).__name__}: {error}")
+    results: list[Any] = [None] * world_size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(results, result)
+    for error in (failure, *results):
+        if isinstance(error, Exception):
+            raise error
+    return results
+
+
+def on_rank_zero(work: Callable[[], object]) -> None:
+    """Every rank waits for it, and learns if it fails."""
+    gather(work if rank() == 0 else lambda: None)
+
+
+def summed(tensor: Tensor, device: torch.device) -> Tensor:
+    """The sum over all ranks, on the CPU."""
+    if world_size() > 1:
+        tensor = tensor.to(device, copy=True)
+        dist.all_reduce(tensor)
+    return tensor.cpu()
+
+
+def shard(root: nn.Module, blocks: Sequence[nn.Module], mesh: Any, dtype: torch.dtype, compute: torch.dtype) -> None:
+    """Apply FSDP2, converting the weights to `dtype` one block at a time so that no rank ever holds all of them."""
+    precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*blocks, root):
+        for weight in module.parameters():
+            wanted = torch.promote_types(weight.dtype, dtype) if weight.requires_grad else dtype
+            if type(weight) is nn.Parameter and weight.dtype != wanted:  # neither sharded already nor packed NF4
+                weight.data = weight.data.to(mesh.device_type, wanted)
+        # By default the root stays gathered until its backward pass, which a frozen model never has.
+        trains = any(weight.requires_grad for weight in root.parameters())
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not root or not trains)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, FSDPModule)
+
+
+@contextmanager
+def whole_weights(policy: nn.Module) -> Iterator[None]:
+    """Gather a sharded policy once, so that ranks can then run different numbers of passes without each other."""
+    units = [module for module in policy.modules() if isinstance(module, FSDPModule)]
+    if units:
+        policy([])  # FSDP sets itself up in the first call of its root
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_forward(unit is not policy, recurse=False)
+            unit.reshard()

@@ -1,0 +1,83 @@
+"""Making Lightning's loop count rollouts, whatever the Trainer was given. All use of its inner state is here."""
+
+import math
+import warnings
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from rlreason.checkpoint import AtomicCheckpointIO
+from rlreason.errors import require
+from rlreason.strategy import FSDP2Strategy
+
+_UNLIMITED_EPOCHS = (-1, 1000)  # the second is what Lightning puts in when it is given no limit at all
+
+
+def adapt_trainer(trainer: Trainer) -> None:
+    check_flags(trainer)
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # deliberate: see Policy.train
+
+
+def check_flags(trainer: Trainer) -> None:
+    supported = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy)
+    require(
+        supported and not isinstance(trainer.strategy, DeepSpeedStrategy),
+        f"{type(trainer.strategy).__name__} is not supported. Use ddp, or for FSDP pass rlreason.FSDP2Strategy() as "
+        "the strategy (--trainer.strategy fsdp on the command line).",
+    )
+    require(
+        trainer.precision in ("32-true", "bf16-mixed", "bf16-true"),
+        f"trainer.precision {trainer.precision} is not supported. Use 32-true or bf16-mixed.",
+    )
+    interval = trainer.val_check_interval
+    for used, flag, advice in [
+        (trainer.gradient_clip_val, "gradient_clip_val", "Set model.max_grad_norm."),
+        (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "Raise data.prompts_per_step."),
+        (trainer.overfit_batches, "overfit_batches", "Train on a smaller file."),
+        (
+            trainer.limit_train_batches != 1 and not trainer.fast_dev_run,
+            "limit_train_batches",
+            "Set trainer.max_steps.",
+        ),
+        (trainer.limit_val_batches not in (0, 1), "limit_val_batches", "Set data.val_limit."),
+        (trainer.check_val_every_n_epoch not in (None, 1), "check_val_every_n_epoch", "Set val_check_interval."),
+        (isinstance(interval, float) and interval != 1, "val_check_interval as a fraction", "Give a number of steps."),
+    ]:
+        require(not used, f"trainer.{flag} does not apply here, where one step is one rollout. {advice}")
+
+
+def limit_steps(trainer: Trainer, steps_per_epoch: float) -> None:
+    """The stream of prompts is one endless epoch, so `max_epochs` becomes steps. With no limit, make one pass."""
+    limits = [] if trainer.max_steps == -1 else [trainer.max_steps]
+    if trainer.max_epochs not in (None, *_UNLIMITED_EPOCHS) and not trainer.fast_dev_run:
+        limits.append(math.ceil((trainer.max_epochs or 0) * steps_per_epoch))
+    elif not limits and not any(isinstance(callback, Timer) for callback in trainer.callbacks):
+        limits.append(math.ceil(steps_per_epoch))
+    trainer.fit_loop.epoch_loop.max_steps = min(limits, default=-1)
+    trainer.fit_loop.max_epochs = -1
+    trainer.check_val_every_n_epoch = None
+
+
+def start_at(trainer: Trainer, step: int) -> None:
+    """Set the loop's counters as after `step` rollouts, and validate first if that step is due for it.
+
+    This replaces Lightning's own restart, whose course depends on the hook in which a checkpoint was written.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    loop.batch_progress.total.ready = loop.batch_progress.total.started = step
+    loop.batch_progress.total.processed = loop.batch_progress.total.completed = step
+    loop.manual_optimization.optim_step_progress.total.ready = step
+    loop.manual_optimization.optim_step_progress.total.completed = step
+    loop._batches_that_stepped = step + 1  # so that `self.log` numbers rollouts from 1, like our own metrics
+    interval = trainer.val_check_interval
+    due = step in (0, trainer.max_steps) or (isinstance(interval, int) and step % interval == 0)
+    trainer.num_sanity_val_steps = math.inf if due and trainer.num_sanity_val_steps else 0
+
+
+def validate_if_last(trainer: Trainer) -> None:
+    if trainer.global_step == trainer.max_steps:
+        trainer.val_check_batch, trainer._val_check_time_interval = 1, None

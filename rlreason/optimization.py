@@ -1,0 +1,102 @@
+"""The optimiser and its schedule. The learning rate is a function of the step, so there is no scheduler to save."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from rlreason.errors import RLReasonError, import_extra, require, suggestion
+from rlreason.imports import import_object
+
+_OPTIMIZERS = {"adamw": "torch.optim.AdamW", "sgd": "torch.optim.SGD", "adamw_8bit": "bitsandbytes.optim.AdamW8bit"}
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+_MAX_SKIPPED_IN_A_ROW = 3
+
+
+@dataclass
+class Optimization:
+    """The fields are `ReasoningModule`'s arguments of the same names."""
+
+    optimizer: str
+    optimizer_options: dict[str, Any]
+    learning_rate: float
+    weight_decay: float
+    schedule: str
+    warmup_steps: int
+    max_grad_norm: float | None
+    _skipped: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        require(self.learning_rate >= 0, f"model.learning_rate must be 0 or more, not {self.learning_rate}.")
+        require(self.warmup_steps >= 0, f"model.warmup_steps must be 0 or more, not {self.warmup_steps}.")
+        require(self.max_grad_norm is None or self.max_grad_norm > 0, "model.max_grad_norm must be above 0, or null.")
+        _resolve("schedule", self.schedule, _SCHEDULES)
+        self.build([nn.Parameter(torch.zeros(1))])  # bad options are found now, not after the model has loaded
+
+    @property
+    def is_8bit(self) -> bool:
+        return _OPTIMIZERS.get(self.optimizer, self.optimizer).startswith("bitsandbytes")
+
+    def build(self, weights: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.is_8bit:
+            import_extra("bitsandbytes", "lora")
+        kind = _resolve("optimizer", self.optimizer, _OPTIMIZERS)
+        options: dict[str, Any] = {"lr": self.learning_rate}
+        if self.weight_decay or "weight_decay" in inspect.signature(kind).parameters:
+            options["weight_decay"] = self.weight_decay
+        if kind is torch.optim.AdamW and "foreach" not in self.optimizer_options:
+            options["fused"] = True
+        try:
+            return kind(weights, **options | self.optimizer_options)
+        except (TypeError, ValueError) as error:
+            raise RLReasonError(f"model.optimizer '{self.optimizer}' refuses its options: {error}") from error
+
+    def check_limits(self, max_steps: int) -> None:
+        known_end = max_steps >= 0 or self.schedule == "constant"
+        require(known_end, f"model.schedule {self.schedule} must know when the run ends. Set trainer.max_steps.")
+
+    def set_rate(self, optimizer: torch.optim.Optimizer, step: int, max_steps: int) -> float:
+        """Set and return the rate of the rollout after `step` others. Warm-up starts above 0, to waste no rollout."""
+        if step < self.warmup_steps:
+            factor = (step + 1) / self.warmup_steps
+        else:
+            progress = (step - self.warmup_steps) / max(max_steps - self.warmup_steps, 1)
+            factor = _resolve("schedule", self.schedule, _SCHEDULES)(progress)
+        for group in optimizer.param_groups:
+            group.update(optimizer.defaults, lr=self.learning_rate * factor)  # the settings win over a checkpoint's
+        return self.learning_rate * factor
+
+    def clip(self, weights: Sequence[nn.Parameter]) -> float:
+        """Clip the gradient and return its norm before. One that is not finite is dropped, so the update is skipped."""
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        value = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        self._skipped = 0 if math.isfinite(value) else self._skipped + 1
+        if self._skipped:
+            for weight in weights:
+                weight.grad = None
+            require(
+                self._skipped < _MAX_SKIPPED_IN_A_ROW,
+                f"The gradient was not finite {self._skipped} times in a row; the weights never saw it. "
+                "Check the scale of the rewards and advantages, or lower model.learning_rate.",
+            )
+            warnings.warn("An update was skipped because its gradient was not finite.", stacklevel=1)
+        elif self.max_grad_norm and value > self.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(weights, self.max_grad_norm, norm)
+        return value
+
+
+def _resolve(setting: str, name: str, known: dict[str, Any]) -> Any:
+    is_path = "." in name or ":" in name
+    require(is_path or name in known, f"model.{setting}: '{name}' is unknown. {suggestion(name, known)}")
+    found = known.get(name, name)
+    return import_object(found) if isinstance(found, str) else found

@@ -1,0 +1,72 @@
+"""Writing trained weights as a Hugging Face folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from rlreason.errors import import_extra, require
+from rlreason.policy.adapters import Adapter
+from rlreason.policy.encoder import load_processor
+from rlreason.policy.loading import fingerprint, load_base, quantised_layers
+from rlreason.policy.source import ModelSource
+
+_CPU = torch.device("cpu")
+
+
+@torch.no_grad()
+def export_weights(
+    source: ModelSource,
+    base_fingerprint: str,
+    weights: dict[str, Tensor],
+    dtype: torch.dtype = torch.float32,
+    model_folder: Path | None = None,
+    adapter_folder: Path | None = None,
+) -> None:
+    """Put `weights` into a fresh copy of the model on the CPU, and write it whole, its adapter alone, or both.
+
+    A QLoRA adapter is merged into the dequantised NF4 weights, which are the ones that it was trained against.
+    """
+    model = load_base(replace(source, quantization=None), torch.float32, _CPU)
+    found = _round_to_nf4(model, source) if source.quantization else fingerprint(model)
+    require(found == base_fingerprint, f"'{source.name}' is not the model that these weights were trained from.")
+    adapter = Adapter(model, source) if source.has_adapter else None
+    live = dict(model.named_parameters())
+    for name, weight in weights.items():
+        live[name].copy_(weight)
+
+    if adapter_folder:
+        assert adapter
+        with _writing(adapter_folder, source) as folder:
+            adapter.save(weights, folder)
+    if model_folder:
+        merged = adapter.peft_model.merge_and_unload() if adapter else model
+        with _writing(model_folder, source) as folder:
+            merged.to(dtype).save_pretrained(folder)
+
+
+def _round_to_nf4(model: Any, source: ModelSource) -> str:
+    """Give `model` the values that quantising leaves, and return the quantised model's fingerprint."""
+    dequantize = import_extra("bitsandbytes.functional", "lora").dequantize_4bit
+    quantised = load_base(source, torch.float32, _CPU)
+    for name, layer in quantised_layers(quantised).items():
+        target, weight = model.get_submodule(name), dequantize(layer.weight.data, layer.weight.quant_state)
+        target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
+    return fingerprint(quantised)
+
+
+@contextmanager
+def _writing(folder: Path, source: ModelSource) -> Iterator[Path]:
+    """The folder appears, with the tokenizer, only once it is whole."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    load_processor(source).save_pretrained(partial)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)

@@ -1,0 +1,64 @@
+"""Loading a model's weights."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+
+from rlreason.errors import RLReasonError, require
+from rlreason.policy.source import ModelSource
+
+
+def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.device) -> Any:
+    """The model without adapters. With no `dtype`, on the CPU, its weights stay mapped from their files."""
+    options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": source.trust_remote_code}
+    if source.quantization:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=source.quantization,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype,  # FSDP then gathers the packed bits with their block, and never casts them
+        )
+    loader = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
+    try:
+        model, report = loader.from_pretrained(
+            source.base_name, device_map={"": device}, output_loading_info=True, **options
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise RLReasonError(f"Cannot load '{source.base_name}' as a causal language model: {reason}") from error
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"'{source.base_name}' lacks {len(missing)} weights, such as {missing[:1]}. Save it again.")
+    for module in quantised_layers(model).values():
+        # On some CPUs bitsandbytes would repack the weights in place, into a form that has no backward pass.
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def quantised_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "quant_state")}
+
+
+def decoder_blocks(model: Any) -> list[nn.Module]:
+    """The language model's repeated layers: the units of sharding and of activation checkpointing."""
+    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]))
+
+
+def vision_weights(model: Any) -> list[nn.Parameter]:
+    """Those outside the language model: the image encoder and its projection."""
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return [weight for weight in model.parameters() if weight not in language]
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells pretrained models apart by a few values of each weight, whatever their name, dtype or device."""
+    packed = {module.weight for module in quantised_layers(model).values()}
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        if weight not in packed:
+            digest.update(weight.detach().flatten()[:64].bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

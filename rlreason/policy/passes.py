@@ -1,0 +1,128 @@
+"""The forward passes: the plain one that every model supports, and the packed one that runs each prompt once."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from rlreason.policy.attention import Layout, PackedGroups
+from rlreason.policy.cache import GroupCache
+
+_PREFILL_TOKENS = 4096
+
+
+@dataclass
+class Branches:
+    """A prompt with some of its completions. One that has images is run in a pass of its own."""
+
+    prompt: list[int]
+    completions: list[list[int]]
+    images: dict[str, Tensor] = field(default_factory=dict)  # the processor's output for this prompt alone
+
+
+def plain_logits(model: Any, batch: Sequence[Branches]) -> Tensor:
+    """`[completion tokens, vocabulary]`, from one right-padded row for each completion."""
+    rows = [(branches.prompt, completion) for branches in batch for completion in branches.completions]
+    token_ids = pad_sequence([torch.tensor(prompt + completion[:-1]) for prompt, completion in rows], batch_first=True)
+    index = torch.arange(token_ids.size(1))
+    prompt_lengths, lengths = torch.tensor([(len(p), len(p) + len(c) - 1) for p, c in rows]).T[:, :, None]
+    real = index < lengths
+    with model_inputs(model, token_ids, index >= prompt_lengths, batch[0]) as inputs:
+        logits = model(**inputs, attention_mask=real.long().to(model.device), use_cache=False).logits
+    return logits[(real & (index >= prompt_lengths - 1)).to(model.device)]
+
+
+def packed_states(model: Any, batch: Sequence[Branches]) -> Tensor:
+    """`[completion tokens, hidden size]`: the state that predicts each one. A last token is never an input."""
+    token_ids: list[int] = []
+    sampled: list[bool] = []
+    predictors: list[int] = []
+    positions = []
+    for branches in batch:
+        positions.append(prompt_positions(model, branches))
+        start, prompt_end = int(positions[-1].max()) + 1, len(token_ids) + len(branches.prompt) - 1
+        token_ids += branches.prompt
+        sampled += [False] * len(branches.prompt)
+        for completion in branches.completions:
+            count = len(completion) - 1
+            predictors += [prompt_end, *range(len(token_ids), len(token_ids) + count)]
+            token_ids += completion[:-1]
+            sampled += [True] * count
+            positions.append(torch.arange(start, start + count).expand(*positions[0].shape[:-1], -1))
+    layout = PackedGroups([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch], model.device)
+    with model_inputs(model, torch.tensor([token_ids]), torch.tensor([sampled]), batch[0]) as inputs:
+        return _states(model, layout, torch.cat(positions, dim=-1), inputs)[0, predictors]
+
+
+class Decoder:
+    """Continues each prompt `group_size` times, one token at a time. `states` predicts each row's next token."""
+
+    def __init__(self, model: Any, prompts: Sequence[Branches], group_size: int) -> None:
+        self.model = model
+        self.cache = GroupCache([len(branches.prompt) for branches in prompts], group_size, model.device)
+        positions = [prompt_positions(model, branches) for branches in prompts]
+        has_images = any(branches.images for branches in prompts)
+        per_pass = 1 if has_images else max(1, _PREFILL_TOKENS // max(self.cache.prompt_lengths))
+        last_states = []
+        for start in range(0, len(prompts), per_pass):
+            part = slice(start, start + per_pass)
+            token_ids = torch.tensor([[token for branches in prompts[part] for token in branches.prompt]])
+            layout = self.cache.prefill(range(len(prompts))[part])
+            with model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), prompts[start]) as inputs:
+                states = _states(model, layout, torch.cat(positions[part], dim=-1), inputs)
+            last_states.append(states[0, torch.tensor(layout.sizes).cumsum(0) - 1])
+        self.states = torch.cat(last_states).repeat_interleave(group_size, dim=0)
+        self._positions = torch.tensor([int(p.max()) for p in positions], device=model.device)
+        self._positions = self._positions.repeat_interleave(group_size)
+
+    def advance(self, tokens: Tensor, unfinished: Tensor) -> None:
+        """Feed in each row's token. Finished rows leave the batch, which may reorder `cache.slots`."""
+        if not unfinished.all():
+            tokens = tokens[self.cache.keep(unfinished)]
+        self._positions += 1
+        positions = self._positions[self.cache.slots, None]
+        self.states = _states(self.model, self.cache, positions, {"input_ids": tokens[:, None]})[:, 0]
+
+
+def prompt_positions(model: Any, branches: Branches) -> Tensor:
+    """`[1, tokens]`, or `[3, 1, tokens]` for a model that gives image patches a time, a row and a column."""
+    rope_index = getattr(model.base_model, "get_rope_index", None)
+    if not (rope_index and branches.images):
+        return torch.arange(len(branches.prompt))[None]
+    accepted = inspect.signature(rope_index).parameters
+    images = {name: value for name, value in branches.images.items() if name in accepted}
+    return rope_index(torch.tensor([branches.prompt]), **images)[0]
+
+
+@contextmanager
+def model_inputs(model: Any, token_ids: Tensor, sampled: Tensor, first: Branches) -> Iterator[dict[str, Tensor]]:
+    """The ids, and the images of `first` for each row, on the model's device."""
+    token_ids = token_ids.to(model.device)
+    if not first.images:
+        yield {"input_ids": token_ids}
+        return
+    inputs = {}
+    for name, value in first.images.items():
+        if name.endswith("token_type_ids"):
+            value = pad(value, (0, token_ids.size(1) - value.size(1)))
+        inputs[name] = torch.cat([value] * len(token_ids)).to(model.device)
+    # A completion can contain the image placeholder, which the model would try to fill. So the model searches ids
+    # that lack it, while its embedding layer reads the true ones.
+    disguised = token_ids.masked_fill(sampled.to(model.device) & (token_ids == model.config.image_token_id), 0)
+    with model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: (token_ids,) if args[0] is disguised else None
+    ):
+        yield inputs | {"input_ids": disguised}
+
+
+def _states(model: Any, layout: Layout, positions: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    no_mask = torch.empty(1, 1, 0, 0, device=model.device)  # transformers builds no mask when given a 4-D one
+    return model.base_model(
+        **inputs, position_ids=positions.to(model.device), attention_mask=no_mask, use_cache=False, layout=layout
+    ).last_hidden_state

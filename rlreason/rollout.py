@@ -1,0 +1,110 @@
+"""The records that flow through one step.
+
+Axes: `P` prompts of the step over all ranks, `G` completions of each prompt, `K` rewards. Every rank holds the whole
+rollout, on the CPU, so statistics and denominators are global with no further communication.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rlreason.functional import tied_groups, total_rewards
+from rlreason.problem import Judgement, Problem
+
+
+@dataclass
+class Prompt:
+    token_ids: list[int]
+    prefill: str = ""  # the text that the chat template puts after the last message
+    images: Sequence[Callable[[], Any]] = ()  # each gives a PIL image
+    text: str = ""  # before tokenising, with one placeholder for each image
+
+
+@dataclass
+class Sample:
+    token_ids: list[int]  # [T], as sampled, with the stop token
+    logprobs: list[float]  # [T], the sampler's own, at the sampling temperature
+    truncated: bool  # it reached the length limit without a stop token
+
+
+@dataclass
+class Group:
+    """One problem with its completions."""
+
+    problem: Problem
+    prompt: Prompt
+    samples: list[Sample]  # [G]
+    texts: list[str]  # [G], for rewards and logs; never tokenised again
+    judgements: list[Judgement]  # [G]
+
+
+@dataclass
+class Rewards:
+    """All that an estimator sees of a step. Tensors are float64; NaN marks a reward that does not apply."""
+
+    values: Tensor  # [P, G, K]
+    names: list[str]  # [K]
+    weights: Tensor  # [K]
+    low: Tensor  # [K], the declared ranges
+    high: Tensor  # [K]
+    greedy: Tensor | None = None  # [P, K], of one greedy completion, if the estimator `needs_greedy`
+    kl: Tensor | None = None  # [P, G], log(policy / reference) summed over tokens, if the estimator `needs_kl`
+
+    @cached_property
+    def total(self) -> Tensor:
+        """`[P, G]`: the weighted sum of the rewards."""
+        return total_rewards(self.values, self.weights)
+
+    @property
+    def tied(self) -> Tensor:
+        """`[P]`: the groups without signal, in which no reward that counts tells any two completions apart."""
+        return tied_groups(self.values[..., self.weights != 0].mT).all(dim=-1)
+
+    @property
+    def total_range(self) -> tuple[Tensor, Tensor]:
+        """`[P, 1]` twice: the bounds of `total`, from the rewards that apply to each group."""
+        applies = ~self.values.isnan().all(dim=1) & (self.weights != 0)
+        applies |= ~applies.any(dim=1, keepdim=True)  # any range will do where nothing applies, but not an empty one
+        ends = torch.stack([self.low, self.high]) * self.weights
+        return applies.double() @ ends.amin(dim=0)[:, None], applies.double() @ ends.amax(dim=0)[:, None]
+
+    def among(self, counted: Tensor) -> Self:
+        """With NaN for the completions outside a `[P, G]` mask."""
+        return replace(self, values=self.values.masked_fill(~counted[..., None], torch.nan))
+
+    def only(self, index: int) -> Self:
+        """One reward alone, with weight 1."""
+        one = slice(index, index + 1)
+        return replace(
+            self,
+            values=self.values[..., one],
+            names=self.names[one],
+            weights=torch.ones_like(self.weights[one]),
+            low=self.low[one],
+            high=self.high[one],
+            greedy=None if self.greedy is None else self.greedy[:, one],
+        )
+
+
+@dataclass
+class Rollout:
+    """One step. Callbacks find it as `outputs["rollout"]` in `on_train_batch_end`."""
+
+    groups: list[Group]  # [P]
+    rewards: Rewards
+    advantages: Tensor = field(init=False)  # [P, G]
+    metrics: dict[str, float] = field(default_factory=dict)  # what only the step itself can measure
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """`[P, G]`: the tokens in each completion."""
+        return torch.tensor([[len(sample.token_ids) for sample in group.samples] for group in self.groups])
+
+    @cached_property
+    def truncated(self) -> Tensor:
+        """`[P, G]`"""
+        return torch.tensor([[sample.truncated for sample in group.samples] for group in self.groups])

@@ -1,0 +1,74 @@
+"""Small random models with a real tokenizer, made without a network."""
+
+import string
+import tempfile
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+SPECIAL = ["<eos>", "<bos>", "<unk>", "<turn>", "<image>"]
+EOS, BOS, TURN = 0, 1, 3
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role[0] }}:{{ message.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+}
+ARCHITECTURES = {
+    "llama": ("llama", SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.1}),
+    "qwen2": ("qwen2", SIZES),
+    "qwen3": ("qwen3", SIZES | {"head_dim": 24}),
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 2048}),
+    "gemma": ("gemma3_text", SIZES | {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0}),
+    "soft_capped": (
+        "gemma3_text",
+        SIZES | {"head_dim": 16, "layer_types": ("full_attention",) * 2, "final_logit_softcapping": 2.0},
+    ),
+    "granite": ("granite", SIZES | {"logits_scaling": 4.0}),
+    "cohere": ("cohere", SIZES | {"logit_scale": 0.5}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+}
+
+
+def tokenizer(template=TEMPLATE):
+    """One token for each character, and one for "12" so that a text has two spellings."""
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *string.printable[:97], "12"])}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[("1", "2")], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<eos>",
+        unk_token="<unk>",
+        additional_special_tokens=SPECIAL[3:],
+        chat_template=template,
+    )
+
+
+def save(root, kind="llama", seed=0, template=TEMPLATE, generation=(), stop_tokens=8, **changes):
+    """The last `stop_tokens` tokens end a completion too, so that random completions have many lengths."""
+    folder = tempfile.mkdtemp(prefix=f"{kind}-", dir=root)
+    words = tokenizer(template)
+    model_type, sizes = ARCHITECTURES[kind]
+    settings = {"vocab_size": len(words), "initializer_range": 0.1} | sizes | changes
+    settings = {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+    config = transformers.AutoConfig.for_model(
+        model_type, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None, **settings
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    stops = [EOS, *range(len(words) - 4 - stop_tokens, len(words) - 4)]
+    model.generation_config.update(**{"eos_token_id": stops} | dict(generation))
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
