@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from rlreason.distributed import shard
 from rlreason.errors import import_extra, require
 from rlreason.policy.adapters import Adapter
+from rlreason.policy.cpu_linear import speed_up_linear_layers
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.head import head_logits, token_logprobs
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
@@ -58,6 +59,8 @@ class Policy(nn.Module):
         mapped = mesh is not None and not self.source.quantization
         self.model = load_base(self.source, None if mapped else dtype, torch.device("cpu") if mapped else device)
         self.fingerprint = fingerprint(self.model)
+        if fast_path and device.type == "cpu":
+            speed_up_linear_layers(self.model)
         self.fast = fast_path and self._try_fast_path(announce=not frozen)
 
         self.model.requires_grad_(not frozen)
