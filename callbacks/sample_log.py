@@ -1,4 +1,5 @@
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlreason.errors import require
-from rlreason.rollout import Group
+from rlreason.rollout import Group, Rewards
 
 
 class SampleLog(Callback):
     """Writes some of each step's completions to `samples.jsonl`, and one group to TensorBoard.
+
+    `groups.jsonl` gets every group's mean reward, rescaled from its declared range to [0, 1], as BNPO sees it.
 
     Args:
         groups: How many whole groups to write at each step, from the start of the global batch.
@@ -23,13 +26,13 @@ class SampleLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Drop what an interrupted run wrote after its checkpoint."""
-        self._file = Path(trainer.default_root_dir, "samples.jsonl")
-        if trainer.is_global_zero and self._file.exists():
-            with self._file.open("rb") as lines:
-                kept = (
-                    line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= trainer.global_step
-                )
-                os.truncate(self._file, sum(map(len, kept)))
+        self._samples = Path(trainer.default_root_dir, "samples.jsonl")
+        self._means = self._samples.with_name("groups.jsonl")
+        for file in (self._samples, self._means):
+            if trainer.is_global_zero and file.exists():
+                with file.open("rb") as lines:
+                    whole = (line for line in lines if line.endswith(b"\n"))
+                    os.truncate(file, sum(len(x) for x in whole if json.loads(x)["step"] <= trainer.global_step))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
@@ -42,11 +45,19 @@ class SampleLog(Callback):
                 completion_records(group, rollout.rewards.names), rollout.advantages[index].tolist(), strict=True
             )
         ]
-        append_lines(self._file, records)
+        append_lines(self._samples, records)
+        each = {name: _rescaled_means(rollout.rewards.only(k)) for k, name in enumerate(rollout.rewards.names)}
+        append_lines(self._means, [{"step": step, "total": _rescaled_means(rollout.rewards), "rewards": each}])
         for logger in trainer.loggers:
             if records and (add_text := getattr(getattr(logger, "experiment", None), "add_text", None)):
                 shown = [json.dumps(record) for record in records if record["group"] == 0]
                 add_text("samples", "\n".join(f"    {line}" for line in shown), step)  # indented: code, not markup
+
+
+def _rescaled_means(rewards: Rewards) -> list[float | None]:
+    low, high = rewards.total_range
+    means = ((rewards.total - low) / (high - low)).nanmean(dim=-1)
+    return [round(mean, 6) if math.isfinite(mean) else None for mean in means.tolist()]
 
 
 def completion_records(group: Group, reward_names: list[str]) -> Iterator[dict[str, Any]]:

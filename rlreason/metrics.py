@@ -4,22 +4,16 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from math import comb
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from scipy import stats
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from rlreason.intervals import Estimate, mean_with_interval
+
 __all__ = ["Estimate", "MeanOverProblems", "best_of_k", "majority_vote", "mean_with_interval"]
-
-
-class Estimate(NamedTuple):
-    """A mean with its 95% confidence interval. With a single value the interval is NaN."""
-
-    mean: float
-    low: float
-    high: float
 
 
 def best_of_k(scores: Sequence[float], k: int) -> float:
@@ -33,16 +27,6 @@ def majority_vote(answers: Sequence[Hashable | None], correct: Sequence[bool]) -
     most = max(votes.values(), default=0)
     winning = [right for answer, right in zip(answers, correct, strict=True) if most and votes[answer] == most]
     return fmean(winning or [0])
-
-
-def mean_with_interval(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:
-    """With Student's t interval."""
-    x = torch.as_tensor(values, dtype=torch.float64)
-    w = torch.ones_like(x) if weights is None else torch.as_tensor(weights, dtype=torch.float64)
-    w = w / w.sum()
-    mean, count = float(w @ x), len(x)
-    half = float(stats.t.ppf(0.975, count - 1) * (w * (x - mean)).norm() * (count / max(count - 1, 1)) ** 0.5)
-    return Estimate(mean, mean - half, mean + half)
 
 
 class MeanOverProblems(Metric):

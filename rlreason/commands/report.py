@@ -1,0 +1,33 @@
+"""`rlreason report`"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+from rlreason.errors import RLReasonError
+
+
+def report(options: list[str]) -> None:
+    parser = argparse.ArgumentParser("rlreason report", description="Draw and compare runs, finished or not.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder that holds several")
+    parser.add_argument("--output", type=Path, default="report", metavar="FOLDER", help="to write in (default: report)")
+    settings = parser.parse_args(options)
+
+    from rlreason.report import group_runs, load_runs
+    from rlreason.report.page import summary, write_report
+    from rlreason.report.runs import printable
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        groups = group_runs(load_runs(*settings.runs))
+        try:
+            page = write_report(groups, settings.output, caught)
+        except OSError as error:
+            raise RLReasonError(f"Cannot write {settings.output}: {error}. Choose another --output.") from error
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        warnings.warn(message, stacklevel=1)
+    rows = summary(groups)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(f"\nThe report is {printable(page)}, and its figures lie beside it.")

@@ -1,0 +1,66 @@
+"""Which runs are seeds of one configuration, and what tells the configurations apart."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+
+from rlreason.report.runs import Groups, Run, printable
+
+_NO_EFFECT = re.compile(
+    r"(seed_everything|ckpt_path|checkpoints|samples|final_model)\b"
+    r"|model\.(micro_batch_tokens|activation_checkpointing|fast_path|max_logprob_gap|trust_remote_code)$"
+    r"|trainer\.(?!precision|callbacks|plugins|max_steps|limit_train_batches|limit_val_batches)"
+)
+
+
+def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The seeds of each configuration, labelled by the settings that differ. A run without settings stands alone."""
+    found: dict[object, list[Run]] = {}
+    for run in runs:
+        found.setdefault(frozenset(_effective(run).items()) or run.folder, []).append(run)
+    configs = [_effective(seeds[0]) for seeds in found.values()]
+    groups: dict[str, list[Run]] = {}
+    for number, (config, seeds) in enumerate(zip(configs, found.values(), strict=True), start=1):
+        parts = [_phrase(key, config[key]) for key in _distinctive(config, configs)]
+        label = ", ".join(parts) or config.get("advantage") or seeds[0].name
+        groups[f"{label} ({number})" if label in groups else label] = seeds
+        if len({str(run.settings.get("seed_everything")) for run in seeds}) < len(seeds):
+            names = ", ".join(run.name for run in seeds)
+            warnings.warn(f"A seed is repeated among {names}, so their interval is too narrow.", stacklevel=1)
+    return groups
+
+
+def differing_settings(groups: Groups) -> dict[str, list[str]]:
+    """Each setting that differs, with its value in each group: empty where the group does not have it."""
+    configs = [_effective(runs[0]) for runs in groups.values()]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    differing = (key for key in keys if len({config.get(key) for config in configs if config}) > 1)
+    return {key: [config.get(key, "") for config in configs] for key in differing}
+
+
+def _effective(run: Run) -> dict[str, str]:
+    # At a constant learning rate, a short run is the beginning of a long one.
+    ignored = ["trainer.max_steps"] if run.settings.get("model.schedule") == "constant" else []
+    kept = (key for key in run.settings if not _NO_EFFECT.match(key) and key not in ignored)
+    return {printable(key): printable(_text(run.settings[key])) for key in kept}
+
+
+def _text(value: object) -> str:
+    plain = value and isinstance(value, str)
+    return str(value) if plain else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _distinctive(config: dict[str, str], configs: list[dict[str, str]]) -> list[str]:
+    """An option is compared only within its class: that GRPO lacks BNPO's options says nothing new."""
+    keys = []
+    for key, value in config.items():
+        parent = key.rpartition(".")[0]
+        if any(other and other.get(parent) == config.get(parent) and other.get(key) != value for other in configs):
+            keys.append(key)
+    return sorted(keys, key=lambda key: not key.startswith("advantage"))
+
+
+def _phrase(key: str, value: str) -> str:
+    value = value if len(value) <= 41 else f"{value[:20]}…{value[-20:]}"
+    return value if key == "advantage" else f"{re.sub(r'^(model|data|trainer)[.]', '', key)}={value}"

@@ -1,0 +1,124 @@
+"""Run folders, finished or still being written."""
+
+import csv
+import glob
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar
+
+from rlreason.commands.parsing import read_config
+from rlreason.errors import RLReasonError, require
+
+T = TypeVar("T")
+
+
+@dataclass
+class Run:
+    folder: Path
+    name: str  # the part of the path that tells it from the runs loaded with it
+    settings: dict[str, Any]  # by command-line name, such as `model.learning_rate`; empty without a config.yaml
+    metrics: dict[str, dict[int, float]]  # by column and step; finite values only
+
+    @property
+    def last_step(self) -> int:
+        return max(map(max, self.metrics.values()), default=0)
+
+
+Groups = Mapping[str, Sequence[Run]]  # the seeds of each configuration, by its label
+
+
+def load_runs(*folders: str | Path) -> list[Run]:
+    """Each folder is a run, or holds runs at any depth."""
+    found: dict[Path, Path] = {}
+    for folder in map(Path, folders):
+        require(folder.is_dir(), f"{folder} is not a folder. Name a run's folder, or one that holds several.")
+        files = sorted(glob.glob("**/metrics.csv", root_dir=folder, recursive=True))  # noqa: PTH207 (follows links)
+        require(files, f"There is no metrics.csv in or below {folder}. A run writes it from its first step.")
+        for file in files:
+            found.setdefault((folder / file).resolve(), Path(os.path.normpath((folder / file).absolute())).parent)
+    root = os.path.commonpath([folder.parent for folder in found.values()])
+    return [Run(f, printable(f.relative_to(root)), _settings(f), _metrics(f)) for f in found.values()]
+
+
+def logged_metrics(groups: Groups) -> list[str]:
+    return list(dict.fromkeys(name for runs in groups.values() for run in runs for name in run.metrics))
+
+
+def seed_means(runs: Sequence[Run], metric: str, steps: Sequence[int]) -> list[float]:
+    """Each run's mean over `steps`, for the runs that logged any of them."""
+    logs = (run.metrics.get(metric, {}) for run in runs)
+    return [fmean(values) for log in logs if (values := [log[step] for step in steps if step in log])]
+
+
+def records(file: Path) -> Iterator[dict[str, Any]]:
+    return map(json.loads, _whole_lines(file) if file.exists() else ())
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
+        raise RLReasonError(
+            f"{file} is not as a run writes it ({type(error).__name__}: {error}). Restore it, or move it away."
+        ) from error
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, evenly spaced from the first to the last. A single one is the last."""
+    count = min(count, len(items))
+    return [items[-1 - index * (len(items) - 1) // max(count - 1, 1)] for index in reversed(range(count))]
+
+
+def printable(value: object) -> str:
+    """Text that cannot control a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def _whole_lines(file: Path) -> Iterator[str]:
+    with file.open(encoding="utf-8-sig") as lines:
+        for line in lines:
+            if not line.endswith("\n"):
+                warnings.warn(f"The last line of {file} is unfinished, and is left out.", stacklevel=1)
+                return
+            if line.strip():
+                yield line
+
+
+def _metrics(folder: Path) -> dict[str, dict[int, float]]:
+    file, metrics = folder / "metrics.csv", dict[str, dict[int, float]]()
+    unusable: dict[str, int] = {}
+    with reading(file):
+        for row in csv.DictReader(_whole_lines(file)):
+            step = int(row.pop("step"))
+            for name, value in ((name, float(cell)) for name, cell in row.items() if cell):
+                if math.isfinite(value):
+                    metrics.setdefault(name, {})[step] = value
+                else:
+                    unusable.setdefault(name, step)
+    if unusable:
+        where = ", ".join(f"{name} (first at step {step})" for name, step in unusable.items())
+        warnings.warn(f"{file} has NaN or infinite values, which are left out: {where}.", stacklevel=1)
+    return metrics
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    file = folder / "config.yaml"
+    return dict(_flattened(read_config(str(file)))) if file.is_file() else {}
+
+
+def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A mapping's own entry is its class, or else True."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield f"{prefix}{key}", value.get("class_path", True)
+            yield from _flattened(value.get("init_args") or {} if "class_path" in value else value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

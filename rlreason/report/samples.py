@@ -1,0 +1,55 @@
+"""The sampled groups that the page embeds."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from rlreason.report.runs import Run, reading, records, spread
+
+PAGE_BYTES = 8_000_000  # for all runs together
+TEXT_CHARACTERS = 4000
+
+
+def sampled_groups(run: Run, budget: int) -> dict[str, Any]:
+    """As many whole groups as fit `budget` bytes, evenly spread over the run, and how many there are in all."""
+    file, sizes = run.folder / "samples.jsonl", Counter[tuple[int, int]]()
+    groups: dict[tuple[int, int], dict[str, Any]] = {}
+    with reading(file):
+        for line in records(file):  # twice through, as the file may be far larger than the page
+            key = line["step"], line["group"]
+            sizes[key] += _size(_row(line)) + (0 if key in sizes else _size(_head(line)))
+        chosen = set(spread(list(sizes), len(sizes) * budget // max(sizes.total(), 1)))
+        while (size := sum(sizes[key] for key in chosen)) > budget:
+            chosen = set(spread(list(sizes), len(chosen) * budget // size))
+        for line in records(file):
+            if (key := (line["step"], line["group"])) in chosen:
+                groups.setdefault(key, _head(line))["rows"].append(_row(line))
+    return {"name": run.name, "groups": list(groups.values()), "total": len(sizes)}
+
+
+def _head(line: dict[str, Any]) -> dict[str, Any]:
+    prompt = line["prompt"]
+    if isinstance(prompt, list):
+        prompt = "\n\n".join(f"{message['role']}: {_text(message.get('content'))}" for message in prompt)
+    texts = {"prompt": _clipped(prompt), "answer": _clipped(_text(line.get("answer")))}
+    return {"step": line["step"], "group": line["group"], **texts, "rewards": list(line["rewards"]), "rows": []}
+
+
+def _row(line: dict[str, Any]) -> dict[str, Any]:
+    numbers = ["n/a" if value is None else f"{value:.4g}" for value in (line["advantage"], *line["rewards"].values())]
+    return {"numbers": numbers, "text": _clipped(line["completion"]), "truncated": line.get("truncated", False)}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _clipped(text: str) -> str:
+    """Without the middle, as the answer is at the end."""
+    half, excess = TEXT_CHARACTERS // 2, len(text) - TEXT_CHARACTERS
+    return f"{text[:half]}\n[… {excess:,} characters left out …]\n{text[-half:]}" if excess > 0 else text
+
+
+def _size(value: Any) -> int:
+    text = json.dumps(value)
+    return len(text) + 2 + 5 * sum(map(text.count, "<>&'"))  # the page escapes these four
