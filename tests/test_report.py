@@ -90,6 +90,12 @@ def test_labels_name_only_what_tells_configurations_apart(tmp_path):
     }
 
 
+def test_a_label_of_many_settings_is_cut_to_those_that_are_needed(tmp_path):
+    for name, advantage, value in [("a", BNPO, 1), ("b", GRPO, 1), ("c", GRPO, 2)]:
+        make_run(tmp_path / name, advantage=advantage, model=dict.fromkeys("wxyz", value))
+    assert list(names(tmp_path)) == ["bnpo, …", "grpo, w=1, …", "grpo, w=2, …"]
+
+
 def test_long_values_that_look_alike_stay_apart(tmp_path):
     for name in "ab":
         make_run(tmp_path / name, data={"system_prompt": "x" * 50 + name + "x" * 50})

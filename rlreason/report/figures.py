@@ -80,7 +80,7 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
     edges = np.clip((np.arange(size + 2) - 0.5) / size, 0, 1)  # one bar for each mean that a binary reward can give
     grid = np.linspace(0, 1, 401)[1:-1]
     bars, fit, norm = {"color": "#c4c9d0", "lw": 6}, {"color": "C0"}, {"color": "C1", "ls": "--"}
-    legend = {"prompts' success rates": bars} if rates else {}
+    legend: dict[str, Any] = {"prompts' success rates": bars} if rates else {}
     legend |= {"fitted Beta(a, b)": fit, "normalising Beta(alpha, beta)": norm}
     with _figure(file, len(fits) * len(steps), len(steps), legend, width=2.3) as figure:
         for panel, (suffix, step) in zip(figure.axes, ((s, step) for s in fits for step in steps), strict=True):
@@ -95,7 +95,8 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
             note = "fixed: no fit" if fixed else "no fit"
             if not fixed and alpha > 1 and beta > 1:
                 a, b = 3 * (alpha - 1), 3 * (beta - 1)
-                panel.plot(grid, stats.beta.pdf(grid, a, b), **fit)
+                panel.plot(grid, density := stats.beta.pdf(grid, a, b), **fit)
+                top = max(top, density.max()) if min(a, b) >= 1 else top  # otherwise it has no bound
                 note = f"a {a:.3g}, b {b:.3g}"
             panel.set_title(f"step {step}\n{note}\nalpha {alpha:.3g}, beta {beta:.3g}", size=9)
             panel.set(xlim=(0, 1), ylim=(0, 1.15 * top), xlabel=_wrapped(suffix[1:] or "success rate", 25))

@@ -22,8 +22,7 @@ def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
     configs = [_effective(seeds[0]) for seeds in found.values()]
     groups: dict[str, list[Run]] = {}
     for number, (config, seeds) in enumerate(zip(configs, found.values(), strict=True), start=1):
-        parts = [_phrase(key, config[key]) for key in _distinctive(config, configs)]
-        label = ", ".join(parts) or config.get("advantage") or seeds[0].name
+        label = _label(config, [other for other in configs if other]) or config.get("advantage") or seeds[0].name
         groups[f"{label} ({number})" if label in groups else label] = seeds
         if len({str(run.settings.get("seed_everything")) for run in seeds}) < len(seeds):
             names = ", ".join(run.name for run in seeds)
@@ -51,14 +50,20 @@ def _text(value: object) -> str:
     return str(value) if plain else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _distinctive(config: dict[str, str], configs: list[dict[str, str]]) -> list[str]:
-    """An option is compared only within its class: that GRPO lacks BNPO's options says nothing new."""
-    keys = []
-    for key, value in config.items():
-        parent = key.rpartition(".")[0]
-        if any(other and other.get(parent) == config.get(parent) and other.get(key) != value for other in configs):
-            keys.append(key)
-    return sorted(keys, key=lambda key: not key.startswith("advantage"))
+def _label(config: dict[str, str], others: list[dict[str, str]]) -> str:
+    """The settings that differ or, of more than three, enough to tell this configuration from the others."""
+    differing, enough, alike = [], [], others
+    for key in sorted(config, key=lambda key: not key.startswith("advantage")):
+        parent = key.rpartition(".")[0]  # that GRPO lacks BNPO's options says nothing new
+        unlike = [
+            other for other in others if other.get(parent) == config.get(parent) and other.get(key) != config[key]
+        ]
+        if unlike:
+            differing.append(_phrase(key, config[key]))
+        if any(other in alike for other in unlike):
+            enough.append(differing[-1])
+            alike = [other for other in alike if other not in unlike]
+    return ", ".join(differing if len(differing) <= max(3, len(enough)) else [*enough, "…"])
 
 
 def _phrase(key: str, value: str) -> str:
