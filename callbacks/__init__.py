@@ -9,9 +9,12 @@ from rlreason.callbacks.decomposed import Decomposed
 from rlreason.callbacks.dmpo import DMPO
 from rlreason.callbacks.evaluation import Evaluation
 from rlreason.callbacks.final_model import FinalModel
+from rlreason.callbacks.gradient_noise import GradientNoise
 from rlreason.callbacks.grpo import GRPO
 from rlreason.callbacks.progress import Progress
 from rlreason.callbacks.reinforce import Reinforce
+from rlreason.callbacks.reinforce_pp import ReinforcePlusPlus
+from rlreason.callbacks.remax import ReMax
 from rlreason.callbacks.rloo import RLOO
 from rlreason.callbacks.sample_log import SampleLog
 from rlreason.callbacks.training_metrics import TrainingMetrics
@@ -27,8 +30,11 @@ __all__ = [
     "Decomposed",
     "Evaluation",
     "FinalModel",
+    "GradientNoise",
     "Progress",
+    "ReMax",
     "Reinforce",
+    "ReinforcePlusPlus",
     "SampleLog",
     "TrainingMetrics",
     "Watchdog",
@@ -41,6 +47,8 @@ ADVANTAGES: dict[str, type] = {
     "dmpo": DMPO,
     "grpo": GRPO,
     "reinforce": Reinforce,
+    "reinforce++": ReinforcePlusPlus,
+    "remax": ReMax,
     "rloo": RLOO,
 }
 

@@ -62,11 +62,11 @@ class Evaluation(Callback):
         logged = {f"val/{name}": fmean(scores[name].mean for scores in sets if name in scores) for name in names}
         if list(self.results) != ["val"]:
             logged |= {f"val/{s}/{name}": e.mean for s, scores in self.results.items() for name, e in scores.items()}
-        log_metrics(trainer, logged)
         if trainer.state.fn == "validate":
-            pl_module.log_dict(logged, logger=False, sync_dist=True, reduce_fx="max")  # what `validate` returns
+            pl_module.log_dict(logged, sync_dist=True, reduce_fx="max")  # what `validate` returns; equal on all ranks
             self._report(trainer, pl_module)
             return
+        log_metrics(trainer, logged)
         self._latest = {name: logged[name] for name in ("val/accuracy", "val/quality") if name in logged}
         if trainer.global_step == 0:
             self._first = self._latest

@@ -16,6 +16,6 @@ data:
   prompts_per_step: 8
 trainer:
   accelerator: cpu
-  max_steps: 30
+  max_steps: 20
   val_check_interval: 10
   default_root_dir: runs/quickstart

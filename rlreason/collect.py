@@ -16,6 +16,8 @@ from rlreason.rollout import Group, Prompt, Rewards, Rollout, Sample
 from rlreason.sampling import Sampler, SamplingSettings
 from rlreason.sampling.draw import completion_seeds
 
+ProblemStream = Callable[[int, int, int], list[Problem]]  # from a seed, a step and an attempt to the global batch
+
 
 @dataclass
 class Collector:
@@ -31,20 +33,29 @@ class Collector:
 
     def rollout(
         self,
-        problems_at: Callable[[int, int, int], list[Problem]],
+        problems_at: ProblemStream,
         step: int,
         settings: SamplingSettings,
         resample_attempts: int = 0,
         with_greedy: bool = False,
+        trial: int = 0,
     ) -> Rollout:
-        """A step's groups. Those without signal give way to fresh ones, for up to `resample_attempts` more batches."""
+        """A step's groups. Those without signal give way to fresh ones, for up to `resample_attempts` more batches.
+
+        Each `trial` above 0 is an independent rollout of the same step, for measurements.
+        """
+
+        def batch(attempt: int) -> list[Group]:
+            attempt += trial * (resample_attempts + 1)
+            return self.groups(problems_at(self.seed, step, attempt), step, settings, (step, attempt))
+
         self._spent = {}
-        groups = self.groups(problems_at(self.seed, step, 0), step, settings, (step, 0))
+        groups = batch(0)
         first = self._rewards(groups)
         wanting, attempt = first.tied.nonzero()[:, 0].tolist(), 0
         while wanting and attempt < resample_attempts:
             attempt += 1
-            fresh = self.groups(problems_at(self.seed, step, attempt), step, settings, (step, attempt))
+            fresh = batch(attempt)
             for index in (~self._rewards(fresh).tied).nonzero()[: len(wanting), 0].tolist():
                 groups[wanting.pop(0)] = fresh[index]
 

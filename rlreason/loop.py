@@ -38,12 +38,12 @@ def check_flags(trainer: Trainer) -> None:
         (trainer.gradient_clip_val, "gradient_clip_val", "Set model.max_grad_norm."),
         (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "Raise data.prompts_per_step."),
         (trainer.overfit_batches, "overfit_batches", "Train on a smaller file."),
+        (_limits(trainer, trainer.limit_train_batches), "limit_train_batches", "Set trainer.max_steps."),
         (
-            trainer.limit_train_batches != 1 and not trainer.fast_dev_run,
-            "limit_train_batches",
-            "Set trainer.max_steps.",
+            trainer.limit_val_batches and _limits(trainer, trainer.limit_val_batches),
+            "limit_val_batches",
+            "Set data.val_limit.",
         ),
-        (trainer.limit_val_batches not in (0, 1), "limit_val_batches", "Set data.val_limit."),
         (trainer.check_val_every_n_epoch not in (None, 1), "check_val_every_n_epoch", "Set val_check_interval."),
         (isinstance(interval, float) and interval != 1, "val_check_interval as a fraction", "Give a number of steps."),
     ]:
@@ -81,3 +81,8 @@ def start_at(trainer: Trainer, step: int) -> None:
 def validate_if_last(trainer: Trainer) -> None:
     if trainer.global_step == trainer.max_steps:
         trainer.val_check_batch, trainer._val_check_time_interval = 1, None
+
+
+def _limits(trainer: Trainer, batches: float) -> bool:
+    """To Lightning, 1.0 means all batches and 1 means one."""
+    return not trainer.fast_dev_run and (isinstance(batches, int) or batches != 1)

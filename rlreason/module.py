@@ -3,8 +3,8 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from torch import Tensor
 from rlreason import checkpoint as checkpoints
 from rlreason import loop
 from rlreason.advantage import AdvantageCallback, the_advantage
-from rlreason.collect import Collector
+from rlreason.collect import Collector, ProblemStream
 from rlreason.data.module import ProblemData, ValidationBatch
 from rlreason.errors import out_of_memory_advice, require
 from rlreason.loss import PolicyLoss
@@ -25,7 +25,6 @@ from rlreason.optimization import Optimization
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.source import LoRA, ModelSource
-from rlreason.problem import Problem
 from rlreason.rewards import Scorer
 from rlreason.rollout import Rollout
 from rlreason.sampling import BuiltinSampler, Sampler, SamplingSettings, ValidationSampling
@@ -137,20 +136,24 @@ class ReasoningModule(LightningModule):
 
     # The step
 
-    def training_step(self, problems_at: Callable[[int, int, int], list[Problem]]) -> dict[str, Rollout]:
+    def training_step(self, problems_at: ProblemStream) -> dict[str, Rollout]:
         started = time.perf_counter()
-        with torch.autocast(self.device.type, enabled=False):  # the policy opens its own, around single passes
-            rollout = self.collector.rollout(
-                problems_at, self.global_step, self.sampling, self.resample_attempts, self.advantage.needs_greedy
-            )
+        with self._computing():
+            rollout = self._rollout(problems_at)
             scored = time.perf_counter()
-            with out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing"):
-                if self.advantage.needs_kl:
-                    rollout.rewards.kl = self.learner.completion_kl(rollout)
-                rollout.advantages = self.advantage.checked_advantages(rollout.rewards)
-                rollout.metrics |= self.advantage.metrics(rollout.rewards) | self._update(rollout)
+            rollout.metrics |= self.advantage.metrics(rollout.rewards) | self._update(rollout)
         rollout.metrics |= {"time/update": time.perf_counter() - scored, "time/step": time.perf_counter() - started}
         return {"rollout": rollout}
+
+    def _rollout(self, problems_at: ProblemStream, trial: int = 0) -> Rollout:
+        """Sample, score, and compute the advantages."""
+        rollout = self.collector.rollout(
+            problems_at, self.global_step, self.sampling, self.resample_attempts, self.advantage.needs_greedy, trial
+        )
+        if self.advantage.needs_kl:
+            rollout.rewards.kl = self.learner.completion_kl(rollout)
+        rollout.advantages = self.advantage.checked_advantages(rollout.rewards)
+        return rollout
 
     def _update(self, rollout: Rollout) -> dict[str, float]:
         """All of a rollout's optimiser steps. Returns their figures, averaged."""
@@ -174,6 +177,22 @@ class ReasoningModule(LightningModule):
         defer_sync = isinstance(strategy, ParallelStrategy) and not is_last
         with strategy.block_backward_sync() if defer_sync else nullcontext():  # type: ignore[attr-defined]
             self.manual_backward(loss)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Leave Lightning's autocast, which spans the whole step: the policy opens its own around single passes."""
+        advice = out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing")
+        with torch.autocast(self.device.type, enabled=False), advice:
+            yield
+
+    def trial_gradient(self, problems_at: ProblemStream, trial: int) -> list[Tensor]:
+        """For measurements: the unclipped gradient of a further rollout, numbered from 1. The run is not affected."""
+        with self._computing():
+            rollout = self._rollout(problems_at, trial)
+            self.learner.accumulate(rollout, self.learner.minibatches(rollout, 1)[0], self._backward)
+        gradient = [weight.grad for weight in self.policy.trainable().values() if weight.grad is not None]
+        self.zero_grad()
+        return gradient
 
     def validation_step(self, batch: ValidationBatch) -> dict[str, Any]:
         stream = ("validation", batch.set_name)  # the same noise at every step, so that steps compare well

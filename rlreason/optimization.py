@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlreason.errors import RLReasonError, import_extra, require, suggestion
@@ -78,8 +78,8 @@ class Optimization:
 
     def clip(self, weights: Sequence[nn.Parameter]) -> float:
         """Clip the gradient and return its norm before. One that is not finite is dropped, so the update is skipped."""
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        value = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        gradient = [weight.grad for weight in weights if weight.grad is not None]
+        value = total_norm(gradient)
         self._skipped = 0 if math.isfinite(value) else self._skipped + 1
         if self._skipped:
             for weight in weights:
@@ -91,8 +91,15 @@ class Optimization:
             )
             warnings.warn("An update was skipped because its gradient was not finite.", stacklevel=1)
         elif self.max_grad_norm and value > self.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(weights, self.max_grad_norm, norm)
+            for part in gradient:
+                part.mul_(self.max_grad_norm / (value + 1e-6))
         return value
+
+
+def total_norm(tensors: Sequence[Tensor]) -> float:
+    """Of all the tensors as one vector, over all ranks if they are sharded."""
+    norm = nn.utils.get_total_norm(tensors)
+    return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
 
 
 def _resolve(setting: str, name: str, known: dict[str, Any]) -> Any:

@@ -64,7 +64,7 @@ class Completion:
     text: str
     token_ids: Sequence[int] | None = None  # with the stop token; None when the text came from a file
     truncated: bool = False  # it reached the length limit without a stop token
-    prefill: str = ""  # what the chat template already wrote of the assistant's turn, such as "<think>\n"
+    prefill: str = ""  # what the chat template put after the last message, which may end in "<think>\n"
 
 
 @dataclass

@@ -56,6 +56,8 @@ def tokenizer(template=TEMPLATE):
 
 def save(root, kind="llama", seed=0, template=TEMPLATE, generation=(), stop_tokens=8, **changes):
     """The last `stop_tokens` tokens end a completion too, so that random completions have many lengths."""
+    if kind == "vision":
+        return save_vision(root, seed)
     folder = tempfile.mkdtemp(prefix=f"{kind}-", dir=root)
     words = tokenizer(template)
     model_type, sizes = ARCHITECTURES[kind]
@@ -71,4 +73,39 @@ def save(root, kind="llama", seed=0, template=TEMPLATE, generation=(), stop_toke
     model.generation_config.update(**{"eos_token_id": stops} | dict(generation))
     model.save_pretrained(folder)
     words.save_pretrained(folder)
+    return folder
+
+
+def save_vision(root, seed=0):
+    """An Idefics3 model, the architecture of SmolVLM, that turns a 16-pixel picture into four tokens."""
+    folder = tempfile.mkdtemp(prefix="vision-", dir=root)
+    content = "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    words = tokenizer(None)
+    images = transformers.Idefics3ImageProcessorPil(
+        do_image_splitting=False, size={"longest_edge": 16}, max_image_size={"longest_edge": 16}
+    )
+    processor = transformers.Idefics3Processor(
+        images, words, image_seq_len=4, chat_template=TEMPLATE.replace("{{ message.content }}", content)
+    )
+    config = transformers.Idefics3Config(
+        text_config=SIZES | {"model_type": "llama", "vocab_size": len(words), "initializer_range": 0.1},
+        vision_config={
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 16,
+            "patch_size": 4,
+        },
+        scale_factor=2,
+        image_token_id=SPECIAL.index("<image>"),
+        pad_token_id=EOS,
+        initializer_range=0.1,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.generation_config.eos_token_id = [EOS, *range(90, 98)]
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
     return folder

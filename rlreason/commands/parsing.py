@@ -1,14 +1,24 @@
 """Reading settings, and turning jsonargparse's complaints into one line with a fix."""
 
 import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import get_loader
 
 from rlreason.commands.recipes import find_config
-from rlreason.errors import RLReasonError, require, suggestion
+from rlreason.errors import RLReasonError, require
 
+_KINDS = {
+    "bool": "true or false",
+    "dict": "a mapping, such as {key: value}",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list, such as [a, b]",
+    "str": "text",
+}
 _UNBIASED = "Training samples the whole distribution, as its gradient assumes; for validation set model.validation.{}."
 _ADVICE = {
     "top_p": _UNBIASED.format("top_p"),
@@ -32,17 +42,47 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
+def reason_behind(error: BaseException | None) -> RLReasonError | None:
+    """Our own message, if jsonargparse wrapped one in its own."""
+    while error and not isinstance(error, RLReasonError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
 class OneLineErrors:
     """A mixin for jsonargparse's parser."""
 
+    nested_keys: Sequence[str] = ()  # settings that the parser only learns of once their class is chosen
     _option_string_actions: dict[str, Any]
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        cause: BaseException | None = ex
-        while cause and not isinstance(cause, RLReasonError):
-            cause = cause.__cause__ or cause.__context__
-        raise cause or RLReasonError(self._explained(message)) from None
+        raise reason_behind(ex) or RLReasonError(self._unknown_key(message) or _bad_value(message) or message) from None
 
-    def _explained(self, message: str) -> str:
-        print("RAW", message)
-        return message
+    def _unknown_key(self, message: str) -> str | None:
+        found = re.search(
+            r"unrecognized arguments: --([^\s=]+)|(?:Group '(\S+)' does not accept o|O)ption '(\S+)'", message
+        )
+        if not found:
+            return None
+        key = ".".join(filter(None, found.groups()))
+        known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
+        known += self.nested_keys
+        leaf = key.rpartition(".")[2]
+        nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
+        return f"There is no setting '{key}'. {_ADVICE.get(leaf) or f'Did you mean {nearest!r}?'}"
+
+
+def _likeness(one: str, other: str) -> float:
+    return SequenceMatcher(None, one, other).ratio()
+
+
+def _bad_value(message: str) -> str | None:
+    keys = re.findall(r'Parser key "(.+?)"', message)
+    value = re.search(r"(?:Got|Given) value: (.*)", message)
+    kinds = re.findall(r"Expected an? (?:<class '(\w+)'>|typing.Literal\[(.+?)\])", message)
+    wanted = [_KINDS.get(kind, f"one of {choices}") for kind, choices in kinds if kind in _KINDS or choices]
+    if not (keys and value and wanted):
+        return None
+    comma = re.fullmatch(r"-?\d+,\d[\de-]*", value[1])
+    fix = f" Write {value[1].replace(',', '.')}, with a decimal point." if comma else ""
+    return f"{'.'.join(keys)} must be {' or '.join(dict.fromkeys(wanted))}, not {value[1]}.{fix}"

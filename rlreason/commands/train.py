@@ -1,5 +1,6 @@
 """`rlreason fit` and `rlreason validate`, on LightningCLI."""
 
+import inspect
 import json
 import logging
 import sys
@@ -19,12 +20,13 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
 from rlreason.checkpoint import newest_checkpoint, read_header
-from rlreason.commands.parsing import OneLineErrors, read_config
+from rlreason.commands.parsing import OneLineErrors, read_config, reason_behind
 from rlreason.data.module import ProblemData
 from rlreason.errors import RLReasonError, require, suggestion
 from rlreason.imports import import_object
 from rlreason.loop import check_flags
 from rlreason.module import ReasoningModule
+from rlreason.policy.source import LoRA
 from rlreason.sampling import SAMPLERS, Sampler
 from rlreason.strategy import FSDP2Strategy
 
@@ -66,7 +68,16 @@ def validate(options: list[str]) -> None:
 
 
 class _Parser(OneLineErrors, LightningArgumentParser):
-    pass
+    nested_keys = tuple(
+        f"{prefix}.{name}"
+        for prefix, classes in [
+            ("advantage", callbacks.ADVANTAGES.values()),
+            ("model.sampler", SAMPLERS.values()),
+            ("model.lora", [LoRA]),
+        ]
+        for kind in classes
+        for name in inspect.signature(kind).parameters
+    )
 
 
 class _SaveConfig(Callback):
@@ -105,7 +116,7 @@ class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` for the run folder's newest.")
         parser.add_subclass_arguments(AdvantageCallback, "advantage", required=False, fail_untyped=False)
-        parser.set_defaults({"advantage": "bnpo"})
+        parser.set_defaults({"advantage": "bnpo", "model.sampler": "builtin"})
         parser.add_class_arguments(callbacks.Checkpoints, "checkpoints")
         parser.add_class_arguments(callbacks.SampleLog, "samples")
         parser.add_class_arguments(callbacks.Evaluation, "evaluation")
@@ -120,6 +131,12 @@ class CLI(LightningCLI):
             stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
             given = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
             self.config = self.parser.parse_object(given, config)
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            raise reason_behind(error) or error from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         parts, settings = self.config_init, dict(self.config_init.trainer)

@@ -31,7 +31,7 @@ def correct(reading: Reading) -> float | None:
 def well_formed(reading: Reading, *, think: bool = False) -> float:
     completion = reading.completion
     if think or opens_thinking(completion.prefill):
-        turn = (completion.prefill + completion.text).lstrip()
+        turn = ("".join(completion.prefill.partition("<think>")[1:]) + completion.text).lstrip()
         if not (turn.startswith("<think>") and turn.count("<think>") == turn.count("</think>") == 1):
             return 0.0
     checker = completion.problem.checker

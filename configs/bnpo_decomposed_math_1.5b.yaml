@@ -1,0 +1,24 @@
+# The BNPO authors' maths run: Qwen2.5-Math-1.5B on MATH, with decomposition.
+advantage: decomposed
+model:
+  name: Qwen/Qwen2.5-Math-1.5B
+  rewards: [correct, format]
+  group_size: 16
+  max_new_tokens: 3072
+  learning_rate: 1e-6
+  warmup_steps: 10
+  micro_batch_tokens: 16384
+  activation_checkpointing: true
+  loss: {clip_high: 0.28, dual_clip: 10, aggregation: sequence_sum}
+  validation: {temperature: 0.6}
+data:
+  train: DigitalLearningGmbH/MATH-lighteval
+  val: HuggingFaceH4/MATH-500
+  system_prompt: Work step by step, and put your final answer in \boxed{}.
+  prompts_per_step: 32
+  max_prompt_tokens: 1024
+  overlong: drop
+trainer:
+  precision: bf16-mixed
+  max_epochs: 5
+  default_root_dir: runs/bnpo_decomposed_math_1.5b

@@ -1,0 +1,4 @@
+# Overlay: a whole copy of the model on each GPU.
+trainer:
+  strategy: ddp
+  devices: auto

@@ -1,0 +1,27 @@
+# The DMPO authors' maths run: Qwen2.5-Math-7B on OpenR1-Math.
+advantage:
+  class_path: dmpo
+  init_args: {target: advantages, skip_tied_groups: true}
+model:
+  name: Qwen/Qwen2.5-Math-7B
+  context_length: 10240  # beyond the 4,096 positions in this model's configuration
+  rewards: [correct]
+  group_size: 8
+  max_new_tokens: 8192
+  minibatches_per_rollout: 4
+  learning_rate: 1e-6
+  micro_batch_tokens: 16384
+  activation_checkpointing: true
+  loss: {clip_high: 0.28, aggregation: token_mean}
+  validation: {temperature: 0.6}
+data:
+  train: open-r1/OpenR1-Math-220k
+  val: HuggingFaceH4/MATH-500
+  system_prompt: Work step by step, and put your final answer in \boxed{}.
+  prompts_per_step: 128
+  max_prompt_tokens: 2048
+  overlong: drop
+trainer:
+  precision: bf16-mixed
+  max_steps: 300
+  default_root_dir: runs/dmpo_math_7b

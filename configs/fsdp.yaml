@@ -1,0 +1,4 @@
+# Overlay: the policy, the reference and the optimiser sharded over all GPUs.
+trainer:
+  strategy: fsdp
+  devices: auto

@@ -1,0 +1,20 @@
+# SmolLM2-135M-Instruct learns tiny knapsack problems with DMPO, in minutes on a CPU.
+seed_everything: 1
+advantage: dmpo
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  rewards: [quality, {function: format, weight: 0.1}]
+  group_size: 8
+  max_new_tokens: 16
+  learning_rate: 1e-5
+  warmup_steps: 2
+  schedule: linear
+  validation: {samples: 4}
+data:
+  train: {task: knapsack, level: tiny}
+  val: {task: knapsack, level: tiny, size: 48}
+  prompts_per_step: 4
+trainer:
+  accelerator: cpu
+  max_steps: 16
+  default_root_dir: runs/np_tiny

@@ -1,0 +1,244 @@
+"""The step's log-probabilities and gradients against a plain implementation, however the step is cut."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from support import Scripted, assert_same, coin, fit, plain_model, plain_scores, scattered
+
+from rlreason import PolicyLoss
+from rlreason.callbacks import DMPO, GRPO, Reinforce
+from rlreason.policy.attention import PackedGroups
+from rlreason.policy.cpu_linear import OneDNNProduct
+from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.model import Policy
+from rlreason.policy.passes import Branches
+from rlreason.policy.source import ModelSource
+
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "soft_capped", "granite", "cohere"]
+PLAIN = ["gemma", "mamba"]
+SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": None}
+UNEVEN = [[0], [9, 0], [*range(10, 39), 0], [*range(20, 80)]]  # 1, 2, 30 and 60 tokens; the last is cut off
+
+
+def load(folder, **options):
+    return Policy(PromptEncoder(ModelSource(folder)), torch.device("cpu"), **options)
+
+
+def plain_update(folder, rollout, loss, temperature=1.0, matching=0.0, minibatches=1, passes=1, limit=12):
+    """Each optimiser step's gradient under SGD: one sequence at a time, with the textbook formulas."""
+    model = plain_model(folder)
+    initial = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), SGD["learning_rate"])
+    gradients = []
+    for indices in torch.arange(len(rollout.groups)).tensor_split(minibatches) * passes:
+        sequences, matched = [], []
+        for p in indices.tolist():
+            group, means = rollout.groups[p], []
+            for sample, advantage in zip(group.samples, rollout.advantages[p].tolist(), strict=True):
+                new, entropy = plain_scores(model, group.prompt.token_ids, sample.token_ids, temperature)
+                old = plain_scores(initial, group.prompt.token_ids, sample.token_ids, temperature)[0].detach()
+                ratio = (new - old).exp() if loss.ratio == "token" else (new - old).mean().exp().expand(len(new))
+                tokens = -torch.min(ratio * advantage, ratio.clamp(1 - loss.clip_low, 1 + loss.clip_high) * advantage)
+                kl = (new - old).exp() * ((old - new).exp() - (old - new) - 1)
+                if not (loss.mask_truncated and sample.truncated):
+                    sequences.append(tokens + loss.kl_weight * kl - loss.entropy_weight * entropy)
+                means.append(new.mean())
+            target = (15 * rollout.rewards.values[p].sum(-1)).softmax(0)
+            matched.append((target - torch.stack(means).softmax(0)).square().mean())
+        total = {
+            "token_mean": torch.cat(sequences).mean(),
+            "sequence_mean": sum(tokens.mean() for tokens in sequences) / len(sequences),
+            "sequence_sum": torch.cat(sequences).sum() / len(sequences),
+            "constant": torch.cat(sequences).sum() / len(sequences) / limit,
+        }[loss.aggregation]
+        optimizer.zero_grad()
+        (total + matching * torch.stack(matched).mean()).backward()
+        gradients.append({name: weight.grad.clone() for name, weight in model.named_parameters()})
+        optimizer.step()
+    return gradients
+
+
+def assert_plain(run, folder, loss, **options):
+    expected = plain_update(folder, run.rollouts[0], loss, **options)
+    for actual, wanted in zip(run.gradients, expected, strict=True):
+        assert_same(actual, wanted, 2e-5)
+
+
+@pytest.mark.parametrize("kind", FAST + PLAIN)
+def test_logprobs_and_entropies_equal_the_plain_pass(tiny, kind):
+    """With prompts of unequal length side by side, and completions short and long enough for each attention route."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = [(3, [1, 2, 300, 40]), (20, [1]), (280, [270, 7, 1])] if kind != "mamba" else [(3, [1, 9]), (8, [2])]
+    draw = lambda count: torch.randint(0, 100, (count,), generator=generator).tolist()  # noqa: E731
+    batch = [Branches(draw(prompt), [draw(count) for count in counts]) for prompt, counts in lengths]
+    policy, model = load(tiny(kind)), plain_model(tiny(kind))
+    assert policy.fast == (kind in FAST)
+    expected = [torch.stack(plain_scores(model, b.prompt, c, 0.7), dim=-1) for b in batch for c in b.completions]
+    torch.testing.assert_close(policy(batch, 0.7, with_entropy=True), torch.cat(expected), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("budget", [1, 45, 4096])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "gemma"])
+def test_dmpo_gradients_of_two_updates_equal_the_plain_ones(tiny, tmp_path, kind, budget):
+    loss = PolicyLoss(clip_high=0.28, kl_weight=0.1, entropy_weight=0.01)
+    options = {"loss": loss, "temperature": 0.8, "passes_per_rollout": 2, "micro_batch_tokens": budget}
+    run = fit(tiny(kind), tmp_path, DMPO(weight=20), **options, **SGD)
+    assert len(run.rollouts[0].lengths.unique()) > 3
+    assert run.rollouts[0].metrics["kl"] > 0
+    assert_plain(run, tiny(kind), loss, temperature=0.8, matching=20, passes=2)
+
+
+@pytest.mark.parametrize("budget", [1, 70, 4096])
+@pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "sequence_sum", "constant"])
+def test_the_gradient_does_not_depend_on_how_uneven_completions_are_cut(tiny, tmp_path, aggregation, budget):
+    loss = PolicyLoss(aggregation=aggregation)
+    options = {"sampler": Scripted(UNEVEN), "max_new_tokens": 60, "micro_batch_tokens": budget}
+    run = fit(tiny(), tmp_path, Reinforce(), loss=loss, minibatches_per_rollout=2, **options, **SGD)
+    assert_plain(run, tiny(), loss, minibatches=2, limit=60)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fast_path": False}, {"activation_checkpointing": True}, {"fast_path": False, "activation_checkpointing": True}],
+)
+def test_gspo_over_minibatches_and_passes_equals_the_plain_one(tiny, tmp_path, options):
+    loss = PolicyLoss(ratio="sequence", aggregation="sequence_mean", clip_low=0.3, clip_high=0.4)
+    run = fit(tiny(), tmp_path, GRPO(), loss=loss, minibatches_per_rollout=2, passes_per_rollout=2, **options, **SGD)
+    assert 0 < run.rollouts[0].metrics["clip_share"] < 1
+    assert_plain(run, tiny(), loss, minibatches=2, passes=2)
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_dmpo_over_minibatches_equals_the_plain_one_with_tied_groups_in_it(tiny, tmp_path, budget):
+    def tied_if_short(prompts, completions):
+        return [0.0 if len(p) < 6 else r for p, r in zip(prompts, scattered(completions), strict=True)]
+
+    options = {"rewards": [tied_if_short], "data": {"prompts_per_step": 7}, "micro_batch_tokens": budget}
+    run = fit(tiny(), tmp_path, DMPO(weight=20), minibatches_per_rollout=2, **options, **SGD)
+    assert run.rollouts[0].rewards.tied.sum() == 4
+    assert_plain(run, tiny(), PolicyLoss(), matching=20, minibatches=2)
+
+
+def test_dmpo_reports_its_loss_and_gradient_ratio(tiny, tmp_path):
+    rollout = fit(tiny(), tmp_path, DMPO(), micro_batch_tokens=45).rollouts[0]
+    means = torch.tensor(
+        [[sum(s.logprobs) / len(s.logprobs) for s in g.samples] for g in rollout.groups]
+    ).requires_grad_()
+    loss = 2 * ((15 * rollout.rewards.total).softmax(1) - means.softmax(1)).square().mean()
+    policy_gradient = rollout.advantages * rollout.lengths / rollout.lengths.sum()
+    ratio = torch.autograd.grad(loss, means)[0].norm() / policy_gradient.norm()
+    assert rollout.metrics["dmpo/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert rollout.metrics["dmpo/gradient_ratio"] == pytest.approx(ratio.item(), rel=1e-4)
+
+
+def test_dmpo_without_the_policy_loss_trains_on_the_matching_term_alone(tiny, tmp_path):
+    run = fit(tiny(), tmp_path, DMPO(policy_loss=False), **SGD)
+    run.rollouts[0].advantages *= 0
+    assert_plain(run, tiny(), PolicyLoss(), matching=2)
+
+
+def test_masked_truncated_completions_leave_the_denominator(tiny, tmp_path):
+    loss = PolicyLoss(mask_truncated=True)
+    sampler = Scripted([[7, 0], [8] * 12, [9, 9, 0], [10] * 12])
+    assert_plain(fit(tiny(), tmp_path, GRPO(), loss=loss, sampler=sampler, **SGD), tiny(), loss)
+
+
+def test_a_step_with_everything_masked_has_a_zero_gradient_and_warns(tiny, tmp_path):
+    sampler = Scripted([[token] * 12 for token in (7, 8, 9, 10)])
+    with pytest.warns(UserWarning, match="cut off and masked"):
+        run = fit(tiny(), tmp_path, DMPO(), loss=PolicyLoss(mask_truncated=True), sampler=sampler)
+    assert run.rollouts[0].metrics["loss"] == run.rollouts[0].metrics["grad_norm"] == 0
+
+
+def test_the_samplers_error_is_corrected_by_capped_importance_weights(tiny, tmp_path):
+    def gradient(error, **loss):
+        options = {"sampler": Scripted(UNEVEN, error), "max_new_tokens": 60, "max_logprob_gap": 5, **SGD}
+        return fit(tiny(), tmp_path, loss=PolicyLoss(**loss), **options).gradients[0]
+
+    exact = gradient(0)
+    assert_same(gradient(0.5), {name: value * torch.e**-0.5 for name, value in exact.items()})
+    assert_same(gradient(-3), {name: value * 2 for name, value in exact.items()})
+    assert_same(gradient(-3, importance_cap=None), exact)
+
+
+def test_a_step_runs_each_prompt_once_a_pass_and_no_group_without_gradient(tiny, tmp_path):
+    """Counts the tokens that reach the first layer and the rows that reach the head."""
+
+    class Counter(GRPO):
+        def on_train_start(self, trainer, module):
+            self.sampling, self.training, self.logits = [], [], []
+            model = module.policy.model
+            model.model.layers[0].register_forward_pre_hook(
+                lambda _, args: (self.training if torch.is_grad_enabled() else self.sampling).append(
+                    args[0].shape[:2].numel()
+                )
+            )
+            model.lm_head.register_forward_pre_hook(lambda _, args: self.logits.append(len(args[0])))
+
+    def split_if_long(prompts, completions):
+        return [r if len(p) > 5 else 1.0 for p, r in zip(prompts, scattered(completions), strict=True)]
+
+    counter = Counter()
+    options = {"rewards": [split_if_long], "data": {"prompts_per_step": 7}, "group_size": 16, "max_new_tokens": 30}
+    run = fit(tiny(), tmp_path, counter, **options, **SGD)
+    rollout = run.rollouts[0]
+    tokens = torch.tensor([len(group.prompt.token_ids) for group in rollout.groups]) + (rollout.lengths - 1).sum(dim=1)
+    trained = rollout.lengths[~rollout.rewards.tied].sum()
+    assert sum(counter.sampling) == tokens.sum()
+    assert sum(counter.training) == tokens[~rollout.rewards.tied].sum() < tokens.sum()
+    assert sum(counter.logits) == rollout.lengths.sum() + 2 * trained  # the backward pass recomputes them
+    assert max(counter.logits) == 256 < trained
+    assert_plain(run, tiny(), PolicyLoss())
+
+
+def test_attention_masks_stay_small_however_long_the_row():
+    layout = PackedGroups([(100, [4000] * 4 + [50] * 64)], torch.device("cpu"))
+    assert max(mask.numel() for mask in layout.masks if mask is not None) <= 256 * 356
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("gemma", "sliding_attention layers"), ("mamba", "layers")])
+def test_a_model_that_takes_the_plain_path_says_why(tiny, caplog, monkeypatch, kind, reason):
+    monkeypatch.setattr(logging.getLogger("rlreason"), "propagate", True)
+    with caplog.at_level(logging.INFO, "rlreason"):
+        load(tiny(kind))
+    assert "plain path" in caplog.text
+    assert reason in caplog.text
+
+
+def test_a_head_that_our_own_would_get_wrong_is_caught_by_the_trial(tiny):
+    """Llama ignores a soft cap in its configuration, and at this size only huge logits show it."""
+    assert not load(tiny(final_logit_softcapping=1000.0)).fast
+
+
+def test_dropout_never_touches_the_scores(tiny, tmp_path):
+    run = fit(tiny("gpt2", resid_pdrop=0.1), tmp_path, loss=PolicyLoss(kl_weight=1), rewards=[coin])
+    metrics = run.rollouts[0].metrics
+    assert metrics["kl"] == metrics["clip_share"] == 0
+    assert metrics["sampler/logprob_gap"] < 1e-5
+    policy, batch = run.module.train().policy, [Branches([5, 6], [[7, 8, 9]])]
+    assert torch.equal(policy(batch), policy(batch))
+
+
+@pytest.mark.parametrize(("checkpointing", "calls"), [(False, 1), (True, 2)])
+def test_activation_checkpointing_reruns_a_block_in_the_backward_pass(tiny, checkpointing, calls):
+    policy, seen = load(tiny(), activation_checkpointing=checkpointing), []
+    policy.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: seen.append(1))
+    policy([Branches([5, 6], [[7, 8, 9]])]).sum().backward()
+    assert len(seen) == calls
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_onednn_products_equal_torchs_own():
+    inputs, weight = torch.randn(2, 5, 300, requires_grad=True), torch.randn(260, 300, requires_grad=True)
+    results = [
+        (out, *torch.autograd.grad(out.sin().sum(), (inputs, weight)))
+        for out in (OneDNNProduct.apply(inputs, weight), inputs @ weight.T)
+    ]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+
+
+def test_layers_wide_enough_for_onednn_give_the_plain_gradients(tiny, tmp_path):
+    wide = tiny("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.03)
+    assert_plain(fit(wide, tmp_path, GRPO(), **SGD), wide, PolicyLoss())
