@@ -1,0 +1,105 @@
+"""A two-layer transformer, warmed up by supervised training, on which a run takes seconds."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
+
+Example = tuple[str, str]  # a prompt and its completion
+
+_BATCH_SIZE, _RATE, _MAX_STEPS = 64, 3e-3, 5000
+_IGNORED = -100
+
+
+def addition_rows(split: str) -> list[dict[str, str]]:
+    """Sums of two-digit numbers, such as `47+38=`. "val" has a fifth of them, and a + b stays with b + a."""
+    pairs = list(itertools.combinations_with_replacement(range(10, 100), 2))
+    random.Random(0).shuffle(pairs)
+    held_out = len(pairs) // 5
+    chosen = {"val": pairs[:held_out], "train": pairs[held_out:]}[split]
+    ordered = dict.fromkeys([*chosen, *((b, a) for a, b in chosen)])
+    return [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a, b in ordered]
+
+
+def warmed_up_adder(folder: str | Path, accuracy: float = 0.3) -> str:
+    """The folder of a model whose samples are right about this often. It is trained unless the folder holds it."""
+    examples = [(row["prompt"], row["answer"]) for row in addition_rows("train")]
+    return warmed_up(folder, examples, token_pattern=".", until_probability=accuracy)
+
+
+def warmed_up(
+    folder: str | Path,
+    examples: Sequence[Example],
+    token_pattern: str,
+    steps: int = _MAX_STEPS,
+    until_probability: float = 1.0,
+) -> str:
+    """Train for `steps`, or until the last ten batches' completions have this mean probability, and save the model."""
+    folder = Path(folder)
+    if not (folder / "model.safetensors").exists():
+        tokenizer = _tokenizer(itertools.chain.from_iterable(examples), token_pattern)
+        model, history = _model(tokenizer), []
+        for probability in itertools.islice(_train(model, tokenizer, examples), steps):
+            history.append(probability)
+            if sum(history[-10:]) / 10 >= until_probability:
+                break
+        tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder)
+        print(f"Warmed up {folder} in {len(history)} steps.", flush=True)
+    return str(folder)
+
+
+def _tokenizer(texts: Iterable[str], pattern: str) -> transformers.PreTrainedTokenizerFast:
+    """Each match of `pattern` is a token."""
+    tokens = ["<eos>", "<unk>", *sorted({token for text in texts for token in re.findall(pattern, text)})]
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    backend.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", unk_token="<unk>"
+    )
+
+
+def _model(tokenizer: transformers.PreTrainedTokenizerFast) -> transformers.PreTrainedModel:
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=512,
+        initializer_range=0.06,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _train(
+    model: transformers.PreTrainedModel, tokenizer: transformers.PreTrainedTokenizerFast, examples: Sequence[Example]
+) -> Iterator[float]:
+    """Yields, after each step, the mean probability that the model gave to its batch's completions."""
+    rows = []
+    for prompt, completion in examples:
+        given, wanted = tokenizer.encode(prompt), [*tokenizer.encode(completion), tokenizer.eos_token_id]
+        rows.append((torch.tensor(given + wanted[:-1]), torch.tensor([_IGNORED] * (len(given) - 1) + wanted)))
+    optimizer, rng = torch.optim.AdamW(model.parameters(), _RATE, betas=(0.9, 0.98), fused=True), random.Random(0)
+    while True:
+        inputs, targets = zip(*rng.choices(rows, k=_BATCH_SIZE), strict=True)
+        logits = model(pad_sequence(list(inputs), batch_first=True), use_cache=False).logits
+        labels = pad_sequence(list(targets), batch_first=True, padding_value=_IGNORED)
+        losses = torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none").sum(dim=1)
+        optimizer.zero_grad()
+        losses.mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        yield (-losses).exp().mean().item()
