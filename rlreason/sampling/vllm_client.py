@@ -1,18 +1,16 @@
 """Talking to a vLLM server."""
 
 import json
-import logging
-import time
+import warnings
 from dataclasses import dataclass
 from http.client import HTTPException
 from itertools import count
+from time import sleep
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from rlreason.errors import SamplerError
-
-logger = logging.getLogger(__name__)
 
 _DIRECT = build_opener(ProxyHandler({}))  # a cluster's web proxy is no way to its own machines
 
@@ -41,8 +39,8 @@ class Client:
                 fault, may_pass = f"is unreachable ({getattr(error, 'reason', error)})", True
             if not may_pass or attempt == self.retries:
                 break
-            logger.debug(f"The vLLM server {fault}. Trying again.")
-            time.sleep(min(2**attempt, 30))
+            warnings.warn(f"The vLLM server {fault}. Trying again.", stacklevel=1)  # shown once, for all threads
+            sleep(min(2**attempt, 30))
         raise self.failure(fault, "See its log, and start it as docs/vllm.md shows.")
 
     def failure(self, fault: str, advice: str) -> SamplerError:

@@ -65,8 +65,10 @@ class VLLMSampler(Sampler):
     def start(self, policy: Policy, max_tokens: int | None) -> None:
         super().start(policy, max_tokens)
         on_cuda = policy.device.type == "cuda"
+        # vLLM's NF4 layers load only in 16 bits.
+        self._dtype = torch.bfloat16 if policy.source.quantization else policy.compute_dtype
         require(
-            not (on_cuda and policy.adapter and policy.compute_dtype == torch.float32),
+            not (on_cuda and policy.adapter and self._dtype == torch.float32),
             "vLLM's LoRA kernels for GPUs take no float32. Set trainer.precision bf16-mixed.",
         )
         self._sleeps, self._adapter = self.sleep and on_cuda, None
@@ -109,13 +111,12 @@ class VLLMSampler(Sampler):
         return [[read(prompt, next(answers)) for _ in range(settings.count)] for prompt in prompts]
 
     def stop(self) -> None:
-        core = self._engine.llm_engine
-        if self._owns_process_group:
-            core.engine_core.shutdown()
-        else:  # vLLM's full shutdown, which collecting the engine also sets off, would destroy the trainer's group
-            core.engine_core._finalizer.detach()
-            core.model_executor.shutdown()
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        self._engine.llm_engine.model_executor.shutdown()
         del self._engine
+        if self._owns_process_group:
+            cleanup_dist_env_and_memory()
         self._folder.cleanup()
 
     def _start_engine(self, max_tokens: int | None) -> None:
@@ -127,12 +128,14 @@ class VLLMSampler(Sampler):
             "model": source.base_name,  # an adapter that the run started from arrives with the first sync
             "tokenizer": policy.encoder.tokenizer.name_or_path,
             "trust_remote_code": source.trust_remote_code,
-            "dtype": policy.compute_dtype,
+            "dtype": self._dtype,
             "quantization": source.quantization and "bitsandbytes",
             "max_model_len": max_tokens,
             "gpu_memory_utilization": self.gpu_memory_utilization,
             "enable_sleep_mode": self._sleeps,
         }
+        if policy.device.type == "cuda":  # that cache caps the memory of the whole process, so of the trainer too
+            options["enable_extensible_kv_cache"] = False
         if source.sees_images:
             options["mm_processor_kwargs"] = source.processor_options
         if policy.adapter:
@@ -152,6 +155,8 @@ class VLLMSampler(Sampler):
             ) from error
         finally:
             torch.set_float32_matmul_precision(precision)
+        # Otherwise collecting the engine would destroy the default process group, whoever is using it by then.
+        self._engine.llm_engine.engine_core._finalizer.detach()
         self._sleep()
 
     def _load(self, weights: Weights) -> None:
@@ -162,7 +167,10 @@ class VLLMSampler(Sampler):
             self.policy.adapter.save(dict(weights), Path(self._folder.name))
             self._adapter = LoRARequest("policy", 1, self._folder.name)
             core.remove_lora(1)  # under a known id, the engine would go on serving the old adapter
-            core.add_lora(self._adapter)
+            try:
+                core.add_lora(self._adapter)
+            except (ValueError, RuntimeError) as error:
+                raise SamplerError(f"vLLM cannot serve this adapter, so use the builtin sampler: {error}") from error
         else:
             core.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
             core.reset_encoder_cache()

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.vllm_client import Client
 from rlreason.sampling.vllm_common import Weights, checked_sample, engine_prompt, sampling_params, send_weights
 
+_URL = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/\S*)?")
 _ADAPTER = "rlreason"
 _FULL_WEIGHTS = "rlreason-full"
 _NEEDS_FOLDER = (
@@ -50,7 +52,7 @@ class VLLMServerSampler(Sampler):
         retries: int = 6,
         concurrency: int = 256,
     ) -> None:
-        require(url.startswith(("http://", "https://")), f"model.sampler.url must start with http://, unlike '{url}'.")
+        require(_URL.fullmatch(url), f"model.sampler.url must look like http://host:8000, unlike '{url}'.")
         require(timeout > 0 and concurrency > 0, "model.sampler.timeout and concurrency must be above 0.")
         require(retries >= 0, f"model.sampler.retries must be 0 or more, not {retries}.")
         self.shared_folder = Path(shared_folder).expanduser().absolute() if shared_folder else None

@@ -1,0 +1,101 @@
+import json
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from rlreason.callbacks import Checkpoints
+from support import fit, read_metrics, write_rows
+from vllm_support import (
+    ENGINE,
+    LONG_PROMPT,
+    ON_CPU,
+    Colocated,
+    SamplerContract,
+    check_images,
+    draw,
+    fit_and_resume,
+    fit_on_two_ranks,
+    shake,
+    started,
+    text_model,
+    trained_adapter,
+    vision_model,
+)
+
+from rlreason import LoRA
+from rlreason.errors import SamplerError
+
+pytest.importorskip("vllm")
+pytestmark = pytest.mark.vllm
+
+
+class TestEngine(SamplerContract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def sampler(tiny):
+        with started(Colocated(), text_model(tiny)) as sampler:
+            yield sampler
+
+
+def test_the_engine_matches_the_trainer_after_updates_and_a_resume(tiny, tmp_path):
+    assert max(fit_and_resume(Colocated, text_model(tiny), tmp_path)) < 1e-4
+    assert not dist.is_initialized()
+    assert "LOCAL_RANK" not in os.environ
+
+
+def test_a_starting_adapter_is_applied_once_in_every_rollout_and_after_a_resume(tiny, tmp_path):
+    adapter = trained_adapter(text_model(tiny), tmp_path / "adapter")
+    assert max(fit_and_resume(Colocated, adapter, tmp_path)) < 1e-4
+
+
+def test_qlora_trains_and_validates_and_syncs_leave_its_base_as_it_was(tiny, tmp_path):
+    options = {"lora": LoRA(rank=8), "quantization": "nf4"}
+    # The engine starts inside the first validation, which Lightning runs in inference mode.
+    validated = {"data": {"val": write_rows(tmp_path / "val.jsonl")}, "trainer": {"val_check_interval": 3}}
+    run = fit(text_model(tiny), tmp_path, steps=3, sampler=Colocated(), learning_rate=1e-2, **options | validated)
+    assert run.validated_at == [0, 3]
+    assert max(rollout.metrics["sampler/logprob_gap"] for rollout in run.rollouts) < 0.02
+
+    with started(Colocated(), text_model(tiny), **options) as sampler:
+        shake(sampler.policy, 0.05)
+        before = {name: tensor.clone() for name, tensor in sampler.policy.model.state_dict().items()}
+        for _ in range(100):
+            with sampler.serving(True):
+                pass
+        for name, tensor in sampler.policy.model.state_dict().items():
+            assert torch.equal(tensor.view(torch.uint8), before[name].view(torch.uint8)), name
+        draw(sampler, [LONG_PROMPT])
+        assert sampler.gaps[-1] < 0.1
+
+
+def test_a_skipped_sync_stops_the_run_with_a_checkpoint(tiny, tmp_path):
+    class Forgetful(Colocated):
+        def serving(self, weights_changed):
+            return super().serving(len(self.gaps) < 2)
+
+    sampler = Forgetful()
+    with pytest.raises(SamplerError, match="stale or wrong weights"):
+        fit(text_model(tiny), tmp_path, steps=4, sampler=sampler, learning_rate=1e-2, callbacks=[Checkpoints()])
+    sampler.stop()
+    assert (tmp_path / "checkpoints" / "step=000002.ckpt").exists()
+
+
+def test_images_reach_the_engine(tiny, tmp_path):
+    with started(Colocated(), vision_model(tiny, tmp_path)) as sampler:
+        check_images(sampler)
+
+
+def test_each_fsdp_rank_syncs_its_own_engine(tiny, tmp_path):
+    status, output = fit_on_two_ranks(
+        tmp_path,
+        *("--config=vllm", f"--model.name={text_model(tiny)}", "--trainer.max_steps=3"),
+        *(
+            "--model.sampler.gpu_memory_utilization=0.1",
+            f"--model.sampler.engine_options={json.dumps(ENGINE | ON_CPU)}",
+        ),
+    )
+    assert status == 0, output
+    gaps = [row["sampler/logprob_gap"] for row in read_metrics(tmp_path)]
+    assert len(gaps) == 3
+    assert max(gaps) < 1e-5

@@ -1,0 +1,144 @@
+import pytest
+from lightning.pytorch import Callback
+from rlreason.callbacks import Checkpoints
+from support import fit, read_metrics
+from vllm_support import (
+    ON_CPU,
+    Remote,
+    SamplerContract,
+    Server,
+    check_images,
+    draw,
+    fit_and_resume,
+    fit_on_two_ranks,
+    shake,
+    started,
+    text_model,
+    trained_adapter,
+    vision_model,
+)
+
+from rlreason import LoRA
+from rlreason.errors import SamplerError
+from rlreason.policy.source import ModelSource
+from rlreason.sampling import VLLMServerSampler
+
+pytest.importorskip("vllm")
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def shared_server(tiny, tmp_path_factory):
+    options = ON_CPU | {"enable_lora": True, "max_lora_rank": 8}
+    server = Server(text_model(tiny), tmp_path_factory.mktemp("server") / "log", options)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def server(shared_server):
+    shared_server.forget()
+    return shared_server
+
+
+@pytest.fixture
+def remote(server, tmp_path):
+    return lambda: Remote(server.url, str(tmp_path / "shared"), retries=0)
+
+
+@pytest.fixture
+def sampler(server, remote):
+    with started(remote(), server.model) as sampler:
+        yield sampler
+
+
+class TestServer(SamplerContract):
+    pass
+
+
+def test_the_server_matches_the_trainer_after_updates_and_a_resume(server, remote, tmp_path):
+    assert max(fit_and_resume(remote, server.model, tmp_path)) < 1e-4
+    assert not any((tmp_path / "shared").iterdir())
+
+
+def test_a_starting_adapter_is_applied_once_in_every_rollout_and_after_a_resume(server, remote, tmp_path):
+    assert max(fit_and_resume(remote, trained_adapter(server.model, tmp_path / "adapter"), tmp_path)) < 1e-4
+
+
+def test_only_the_newest_adapter_is_in_the_shared_folder(server, remote, tmp_path):
+    with started(remote(), server.model, lora=LoRA(rank=4)) as sampler:
+        for _ in range(3):
+            draw(sampler, ["1+1?"])
+            shake(sampler.policy)
+        assert max(sampler.gaps) < 1e-4
+        assert [path.name for path in tmp_path.glob("shared/*/*.safetensors")] == ["adapter_model.safetensors"]
+
+
+def test_a_server_that_lost_the_weights_between_rollouts_gets_them_again(server, sampler):
+    shake(sampler.policy)
+    draw(sampler, ["1+1?"])
+    server.forget()
+    draw(sampler, ["1+1?"], changed=False)
+    assert sampler.gaps[-1] < 1e-4
+
+
+def test_a_server_that_loses_the_weights_during_a_rollout_is_noticed(server, sampler):
+    with pytest.raises(SamplerError, match="restarted during a rollout"), sampler.serving(True):
+        server.forget()
+
+
+def test_an_adapter_is_not_put_on_another_runs_weights(server, remote, sampler):
+    draw(sampler, ["1+1?"])
+    with pytest.raises(SamplerError, match="earlier run's weights"):
+        remote().check(ModelSource(server.model, LoRA(rank=8)))
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [({"lora": LoRA(16)}, "--max-lora-rank >= 16"), ({"lora": LoRA(8), "quantization": "nf4"}, "--quantization")],
+)
+def test_a_server_that_does_not_fit_is_refused_with_the_missing_flag(server, remote, options, flag):
+    with pytest.raises(SamplerError, match=flag):
+        remote().check(ModelSource(server.model, **options))
+
+
+def test_a_folder_that_cannot_be_written_is_named(server, tmp_path):
+    (tmp_path / "file").touch()
+    with (
+        started(VLLMServerSampler(server.url, str(tmp_path / "file")), server.model) as sampler,
+        pytest.raises(SamplerError, match="shared_folder"),
+    ):
+        draw(sampler, ["1+1?"])
+
+
+def test_fsdp_ranks_share_a_server_and_all_stop_with_a_checkpoint_if_a_sync_fails(server, tmp_path):
+    """Rank 0 fails before it has read any weight, while rank 1 already waits to gather the first."""
+    shared = tmp_path / "shared"
+    status, output = fit_on_two_ranks(
+        tmp_path,
+        *("--config=vllm_server", f"--model.sampler.url={server.url}", f"--model.sampler.shared_folder={shared}"),
+        *(f"--model.name={server.model}", "--trainer.max_steps=5", "--trainer.callbacks+=vllm_support.SpoilFolder"),
+    )
+    assert status != 0
+    assert "Cannot write the weights" in output, output
+    assert (tmp_path / "checkpoints" / "step=000003.ckpt").exists()
+    gaps = [row["sampler/logprob_gap"] for row in read_metrics(tmp_path)]
+    assert len(gaps) == 3
+    assert max(gaps) < 1e-5
+
+
+def test_images_reach_a_server_and_its_death_leaves_a_checkpoint(tiny, tmp_path):
+    class Kill(Callback):
+        def on_train_batch_end(self, *_):
+            server.kill()
+
+    server = Server(vision_model(tiny, tmp_path), tmp_path / "log")
+    sampler = Remote(server.url, str(tmp_path / "shared"), retries=1)
+    try:
+        with started(sampler, server.model):
+            check_images(sampler)
+        with pytest.raises(SamplerError, match="is unreachable"):
+            fit(server.model, tmp_path, steps=3, sampler=sampler, callbacks=[Kill(), Checkpoints()])
+    finally:
+        server.kill()
+    assert (tmp_path / "checkpoints" / "step=000001.ckpt").exists()
