@@ -25,6 +25,8 @@ class DMPO(AdvantageWrapper):
         target: Build the target from `rewards`, as in the paper, or GRPO's `advantages`, as in its authors' code.
         skip_tied_groups: Leave groups with equal rewards out of the term, which also saves running them.
         policy_loss: False trains on the matching term alone.
+        logprobs: `s` is the `mean` over tokens, as in the paper, or the `sum`. Matching means asks for probabilities
+            in proportion to `exp(length * r / temperature)`, so a longer completion has a colder target.
     """
 
     def __init__(
@@ -36,14 +38,17 @@ class DMPO(AdvantageWrapper):
         target: Literal["rewards", "advantages"] = "rewards",
         skip_tied_groups: bool = False,
         policy_loss: bool = True,
+        logprobs: Literal["mean", "sum"] = "mean",
     ) -> None:
         super().__init__(estimator or GRPO())
         require(weight > 0 and temperature > 0, "DMPO's weight and temperature must be above 0.")
         require(target in ("rewards", "advantages"), f"DMPO's target is rewards or advantages, not '{target}'.")
+        require(logprobs in ("mean", "sum"), f"DMPO's logprobs is mean or sum, not '{logprobs}'.")
         own_loss = self.group_loss_name != AdvantageCallback.group_loss_name
         require(not own_loss, f"DMPO cannot wrap an estimator with a group loss of its own ({self.group_loss_name}).")
         self.weight, self.temperature, self.divergence, self.target = weight, temperature, divergence, target
         self.skip_tied_groups, self.uses_policy_loss, self.group_loss_name = skip_tied_groups, policy_loss, "dmpo"
+        self.logprobs = logprobs
 
     def advantages(self, rewards: Rewards) -> Tensor:
         return self.estimator.advantages(rewards)
@@ -55,6 +60,10 @@ class DMPO(AdvantageWrapper):
         scores = rewards.total
         if self.target == "advantages":
             scores = grpo_advantages(scores).masked_fill(scores.isnan(), torch.nan)
+        logprobs = mean_logprobs
+        if self.logprobs == "sum":
+            assert rewards.lengths is not None
+            logprobs = mean_logprobs * rewards.lengths
         return self.weight * distribution_matching_loss(
-            mean_logprobs, scores, self.temperature, self.divergence, self.skip_tied_groups
+            logprobs, scores, self.temperature, self.divergence, self.skip_tied_groups
         )

@@ -60,6 +60,7 @@ class Collector:
                 groups[wanting.pop(0)] = fresh[index]
 
         rollout = Rollout(groups, self._rewards(groups))
+        rollout.rewards.lengths = rollout.lengths
         if with_greedy:
             greedy = replace(settings, count=1, temperature=0)
             rollout.rewards.greedy = _values(self.groups([g.problem for g in groups], step, greedy, ()))[:, 0]

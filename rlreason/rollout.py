@@ -51,6 +51,7 @@ class Rewards:
     weights: Tensor  # [K]
     low: Tensor  # [K], the declared ranges
     high: Tensor  # [K]
+    lengths: Tensor | None = None  # [P, G], the tokens in each completion; every training step has them
     greedy: Tensor | None = None  # [P, K], of one greedy completion, if the estimator `needs_greedy`
     kl: Tensor | None = None  # [P, G], log(policy / reference) summed over tokens, if the estimator `needs_kl`
 
