@@ -85,6 +85,8 @@ def whole_weights(policy: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        if units:
+            policy([])  # FSDP's next backward pass prefetches whatever ran last, which must be the same on all ranks
         for unit in units:
             unit.set_reshard_after_forward(unit is not policy, recurse=False)
             unit.reshard()

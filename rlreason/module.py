@@ -44,6 +44,7 @@ class ReasoningModule(LightningModule):
         verifier_timeout: The seconds that `correct` may spend on one answer.
         group_size: Completions sampled for each prompt.
         max_new_tokens: The longest completion.
+        context_length: Allow prompts and completions this long together, in place of the limit the model declares.
         temperature: For sampling, and so for every log-probability in the loss.
         chat_template: Whether to use the model's chat template, if it has one.
         stop_tokens: Tokens that end a completion, besides the model's own.
@@ -80,6 +81,7 @@ class ReasoningModule(LightningModule):
         verifier_timeout: float = 5.0,
         group_size: int = 8,
         max_new_tokens: int = 512,
+        context_length: int | None = None,
         temperature: float = 1.0,
         chat_template: bool = True,
         stop_tokens: list[str] | None = None,
@@ -119,7 +121,7 @@ class ReasoningModule(LightningModule):
             require(count > 0, f"model.{setting} must be at least 1, not {count}.")
         self.automatic_optimization = False
         self.source = ModelSource(
-            str(name), lora, quantization, freeze_vision, processor_options or {}, trust_remote_code
+            str(name), lora, quantization, freeze_vision, processor_options or {}, trust_remote_code, context_length
         )
         self.scorer = Scorer(rewards, answer_marker, max_new_tokens, verifier_timeout)
         self.sampler = sampler or BuiltinSampler()

@@ -225,7 +225,9 @@ def test_format_takes_the_prefill_into_account(think, prefill, text, expected):
     assert values({"function": "format", "options": {"think": think}}, [completion]) == [expected]
 
 
-@pytest.mark.parametrize(("start", "expected"), [(0, [0.75, 0.5, 0.25, 0, 0]), (4, [1, 1, 0.5, 0, 0])])
+@pytest.mark.parametrize(
+    ("start", "expected"), [(0, [0.75, 0.5, 0.25, 0, 0]), (4, [1, 1, 0.5, 0, 0]), (0.5, [1, 1, 0.5, 0, 0])]
+)
 def test_length_falls_from_its_start_to_the_limit(start, expected):
     completions = [Completion(rows()[0], "", [0] * count) for count in (2, 4, 6, 8, 9)]
     assert values({"function": "length", "options": {"start": start}}, completions, max_new_tokens=8) == expected

@@ -1,7 +1,6 @@
 """Reading settings, and turning jsonargparse's complaints into one line with a fix."""
 
 import re
-from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import Any, NoReturn
 
@@ -52,7 +51,6 @@ def reason_behind(error: BaseException | None) -> RLReasonError | None:
 class OneLineErrors:
     """A mixin for jsonargparse's parser."""
 
-    nested_keys: Sequence[str] = ()  # settings that the parser only learns of once their class is chosen
     _option_string_actions: dict[str, Any]
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -66,7 +64,6 @@ class OneLineErrors:
             return None
         key = ".".join(filter(None, found.groups()))
         known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
-        known += self.nested_keys
         leaf = key.rpartition(".")[2]
         nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
         return f"There is no setting '{key}'. {_ADVICE.get(leaf) or f'Did you mean {nearest!r}?'}"

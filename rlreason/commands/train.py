@@ -1,6 +1,5 @@
 """`rlreason fit` and `rlreason validate`, on LightningCLI."""
 
-import inspect
 import json
 import logging
 import sys
@@ -26,7 +25,6 @@ from rlreason.errors import RLReasonError, require, suggestion
 from rlreason.imports import import_object
 from rlreason.loop import check_flags
 from rlreason.module import ReasoningModule
-from rlreason.policy.source import LoRA
 from rlreason.sampling import SAMPLERS, Sampler
 from rlreason.strategy import FSDP2Strategy
 
@@ -68,16 +66,7 @@ def validate(options: list[str]) -> None:
 
 
 class _Parser(OneLineErrors, LightningArgumentParser):
-    nested_keys = tuple(
-        f"{prefix}.{name}"
-        for prefix, classes in [
-            ("advantage", callbacks.ADVANTAGES.values()),
-            ("model.sampler", SAMPLERS.values()),
-            ("model.lora", [LoRA]),
-        ]
-        for kind in classes
-        for name in inspect.signature(kind).parameters
-    )
+    pass
 
 
 class _SaveConfig(Callback):

@@ -48,7 +48,10 @@ class PromptEncoder:
 
     def room_for_prompt(self, max_new_tokens: int) -> int | None:
         context = self.context_length
-        require(not context or context > max_new_tokens, f"Set max_new_tokens below the model's context of {context}.")
+        require(
+            not context or context > max_new_tokens,
+            f"The model's context is {context} tokens. Lower max_new_tokens, or raise model.context_length.",
+        )
         return context - max_new_tokens if context else None
 
     def count_tokens(self, problems: Sequence[Problem]) -> list[int]:

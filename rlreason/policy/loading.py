@@ -1,6 +1,7 @@
 """Loading a model's weights."""
 
 import hashlib
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -25,7 +26,11 @@ def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.devi
     loader = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
     try:
         model, report = loader.from_pretrained(
-            source.base_name, device_map={"": device}, output_loading_info=True, **options
+            source.base_name,
+            config=deepcopy(source.config),
+            device_map={"": device},
+            output_loading_info=True,
+            **options,
         )
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]

@@ -40,6 +40,7 @@ class ModelSource:
     freeze_vision: bool = False
     processor_options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    context_length: int | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
@@ -71,13 +72,20 @@ class ModelSource:
     @cached_property
     def config(self) -> PreTrainedConfig:
         try:
-            return AutoConfig.from_pretrained(self.base_name, trust_remote_code=self.trust_remote_code)
+            config = AutoConfig.from_pretrained(self.base_name, trust_remote_code=self.trust_remote_code)
         except (OSError, ValueError) as error:
             require(
                 "trust_remote_code" not in str(error),
                 f"'{self.base_name}' brings its own code. If you trust it, add --model.trust_remote_code true.",
             )
             raise _not_found(self.base_name, error) from error
+        if self.context_length:
+            rotary = getattr(config.get_text_config(), "rope_parameters", None)
+            require(
+                rotary, f"'{self.name}' has no rotary positions, so its context is fixed. Unset model.context_length."
+            )
+            config.get_text_config().max_position_embeddings = self.context_length
+        return config
 
     @property
     def sees_images(self) -> bool:

@@ -38,12 +38,13 @@ def well_formed(reading: Reading, *, think: bool = False) -> float:
     return float(reading.answer is not None if checker is None else checker.well_formed(reading.final_text))
 
 
-def length(reading: Reading, *, start: int = 0) -> float:
+def length(reading: Reading, *, start: float = 0.0) -> float:
     """1 up to `start` tokens, then falling to 0 at the limit: DAPO's soft overlong penalty, plus 1."""
     ids, limit = reading.completion.token_ids, reading.token_limit
     if ids is None:
         raise RLReasonError("The reward 'length' counts tokens, and these completions are only text. Leave it out.")
     assert limit is not None
+    start = start * limit if start < 1 else start
     return min(1.0, max(0.0, (limit - len(ids)) / (limit - start)))
 
 

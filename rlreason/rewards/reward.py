@@ -90,7 +90,8 @@ def _check_options(reward: Reward) -> None:
     if known is not None:
         _check_keys(reward.options, known, f"The reward '{reward.name}' has no option")
     for option, default in defaults.items():
-        if type(value := reward.options.get(option, default)) is not type(default):
+        accepted = (int, float) if type(default) is float else (type(default),)
+        if type(value := reward.options.get(option, default)) not in accepted:
             raise RLReasonError(
                 f"The option '{option}' of the reward '{reward.name}' is {value!r}, "
                 f"but must be of type {type(default).__name__}."

@@ -154,7 +154,7 @@ def _rows_to_check(data_set: Sequence[Problem]) -> Sequence[Problem]:
     return [data_set[index] for index in (0, *sorted(middle), size - 1)]
 
 
-def _check_length(start: int, limit: int | None) -> None:
+def _check_length(start: float, limit: int | None) -> None:
     if limit is None:
         raise RLReasonError("The reward 'length' needs a token limit. Set max_new_tokens, or leave the reward out.")
     if not 0 <= start < limit:

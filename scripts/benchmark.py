@@ -1,0 +1,149 @@
+"""rlreason beside TRL's GRPOTrainer, on the CPU or, if there is one, a GPU. Run nothing else meanwhile.
+
+pip install '.[benchmark,lora]'
+python scripts/benchmark.py [WORKLOAD ...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import transformers
+from small_model import addition_rows, warmed_up_adder
+
+from rlreason.data import load_problems
+
+Job = dict[str, Any]
+TRL_OPTIONS = {
+    "continuous batching": {"trl_options": {"use_transformers_continuous_batching": True}},
+    "static cache": {"trl_options": {"cache_implementation": "static"}},
+}
+
+
+def main() -> None:
+    workloads = ["short", "long", "qlora", "trl-options", "accuracy", "overhead", "scaling"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=workloads, help=f"any of {', '.join(workloads)}")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", help="GSM8K's train.jsonl; by default it comes from the hub")
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=1, help="of each run; the last is the one reported")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out, for tuning")
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for the small models")
+    settings = parser.parse_args()
+    if unknown := set(settings.workloads) - set(workloads):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+
+    for name in settings.workloads:
+        print(f"\n## {name}", flush=True)
+        if name == "scaling":
+            scaling(settings.folder)
+        elif name == "accuracy":
+            time_to_accuracy(settings)
+        elif name == "overhead":
+            ours, _ = gsm8k_jobs(settings, "short")
+            figures = run(ours | {"all_estimators": True, "steps": 2})
+            print(f"DMPO(Decomposed(BNPO())): {figures['estimator'] / figures['step']:.2%} of a step")
+            print(f"Lightning, metrics and logging: {figures['framework'] / figures['step']:.2%}")
+        elif name == "trl-options":
+            ours, theirs = gsm8k_jobs(settings, "short")
+            seconds = run(ours)["step"]
+            for option, changes in TRL_OPTIONS.items():
+                figures = run(theirs | changes, may_fail=True)
+                print(option, f"{figures['step']:.1f} s, {figures['step'] / seconds:.2f}x ours" if figures else "fails")
+        else:
+            ours, theirs = gsm8k_jobs(settings, name)
+            compare([(run(ours), {} if settings.alone else run(theirs)) for _ in range(settings.pairs)])
+
+
+def gsm8k_jobs(settings: argparse.Namespace, name: str) -> tuple[Job, Job]:
+    """A long prompt is a question after two solved ones. Both trainers get micro-batches of about the same size."""
+    problems = load_problems(settings.data or {"path": "openai/gsm8k", "subset": "main"})[:300]
+    count, length, new_tokens, micro_batch = (2, 415, 32, 4) if name == "long" else (4, 90, 64, 8)
+    texts = [problem.prompt for problem in problems]
+    if name == "long":
+        solved = [f"{problem.prompt}\n{problem.columns['answer']}\n\n" for problem in problems]
+        texts = [solved[i] + solved[i + 1] + texts[i + 2] for i in range(0, len(texts), 3)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+    prompts = [[{"role": "user", "content": text}] for text in texts]
+    prompts.sort(
+        key=lambda p: abs(len(tokenizer.apply_chat_template(p, add_generation_prompt=True)["input_ids"]) - length)
+    )
+    job = {"model": settings.model, "rows": [{"prompt": prompt} for prompt in prompts[:count]], "prompts": count}
+    job |= {"new_tokens": new_tokens, "steps": settings.steps, "qlora": name == "qlora", "bf16": settings.bf16}
+    return job | {"trainer": "rlreason", "micro_batch": 720}, job | {"trainer": "trl", "micro_batch": micro_batch}
+
+
+def compare(pairs: list[tuple[Job, Job]]) -> None:
+    ours, theirs = zip(*pairs, strict=True)
+    for key in ("prompt_tokens", "sample", "score", "update", "gflops", "floor"):
+        print(f"rlreason {key}: {spread(figures[key] for figures in ours)}")
+    print(f"rlreason step / floor: {spread(figures['step'] / figures['floor'] for figures in ours)}")
+    for name, runs in [("rlreason", ours), *([(f"TRL {theirs[0]['version']}", theirs)] if theirs[0] else [])]:
+        print(f"{name} seconds: {spread(figures['step'] for figures in runs)}")
+        print(f"{name} tokens a second: {spread(figures['tokens'] / figures['step'] for figures in runs)}")
+        print(f"{name} peak GiB: {spread(figures['peak_gib'] for figures in runs)}")
+    if theirs[0]:
+        print(f"speed ratio: {spread(trl['step'] / own['step'] for own, trl in pairs)}")
+        print(f"memory ratio: {spread(own['peak_gib'] / trl['peak_gib'] for own, trl in pairs)}")
+
+
+def time_to_accuracy(settings: argparse.Namespace) -> None:
+    job = {
+        "model": warmed_up_adder(settings.folder / "adder"),
+        "rows": addition_rows("train"),
+        "held_out": addition_rows("val"),
+    }
+    job |= {"prompts": 16, "new_tokens": 4, "steps": 600, "learning_rate": 3e-4, "goal": 0.8}
+    ratios = []
+    for seed in range(settings.pairs):
+        pair = [
+            run(job | {"trainer": name, "micro_batch": size, "seed": seed})
+            for name, size in [("rlreason", 2048), ("trl", 128)]
+        ]
+        print(f"seed {seed}:", *(f"{f['total']:.2f} s, {f['steps']} steps, reached {f['reached']};" for f in pair))
+        ratios += [pair[1]["total"] / pair[0]["total"]] if all(figures["reached"] for figures in pair) else []
+    print(f"speed ratio: {spread(ratios) if ratios else 'the goal was not reached'}")
+
+
+def scaling(folder: Path) -> None:
+    """A random model with a vocabulary of 150,000, which all but never draws its stop token."""
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=150_000, max_position_embeddings=8192, eos_token_id=0, **sizes)
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "wide")
+    transformers.AutoTokenizer.from_pretrained(warmed_up_adder(folder / "adder")).save_pretrained(folder / "wide")
+    job = {"trainer": "rlreason", "model": str(folder / "wide"), "rows": addition_rows("train"), "micro_batch": 2048}
+    for prompts, group_size, new_tokens in [(16, 8, 16), (160, 8, 16), (2, 64, 16), (1, 2, 400), (1, 2, 4000)]:
+        figures = run(job | {"prompts": prompts, "group_size": group_size, "new_tokens": new_tokens})
+        print(
+            f"{prompts} x {group_size} x {new_tokens} ({figures['tokens']} tokens): {figures['step']:.2f} s, "
+            f"peak {figures['peak_gib']:.3f} GiB, of which {figures['growth_gib']:.3f} came in the step",
+            flush=True,
+        )
+
+
+def run(job: Job, may_fail: bool = False) -> Job:
+    with tempfile.NamedTemporaryFile("r") as figures:
+        command = [sys.executable, Path(__file__).with_name("benchmark_worker.py"), figures.name]
+        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
+        if done.returncode:
+            print(done.stderr[-2000:], file=sys.stderr)
+            return {} if may_fail else sys.exit(f"The {job['trainer']} run failed.")
+        return json.load(figures)
+
+
+def spread(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return f"{median(ordered):.3g} ({ordered[0]:.3g} to {ordered[-1]:.3g})"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+import itertools
+import json
+import random
+from statistics import fmean
+
+import pytest
+from lightning.pytorch import Trainer
+from support import Scripted, write_rows
+from tiny_models import EOS, tokenizer
+
+from rlreason import ProblemData, ReasoningModule, ValidationSampling
+from rlreason.callbacks import Evaluation
+from rlreason.metrics import MeanOverProblems, best_of_k, majority_vote
+
+
+def test_best_of_k_equals_the_mean_over_all_subsets():
+    generator = random.Random(0)
+    for _ in range(20):
+        scores = [generator.choice([0, 1, generator.random()]) for _ in range(7)]
+        for k in range(1, 8):
+            assert best_of_k(scores, k) == pytest.approx(fmean(map(max, itertools.combinations(scores, k))))
+    assert best_of_k([True] + [False] * 1999, 1000) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [("aab", 1), ("abb", 0), ("aabb", 0.5), ("abc", 1 / 3), (["a", None, None], 1), ([None, None], 0)],
+)
+def test_majority_vote(answers, expected):
+    assert majority_vote(answers, [answer == "a" for answer in answers]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([0] * 30, (0, 0, 0.1135)), ([1] * 8 + [0] * 2, (0.8, 0.4902, 0.9433)), ([0.4, 0.5, 0.6], (0.5, 0.2516, 0.7484))],
+)
+def test_intervals_are_wilsons_for_yes_or_no_and_students_otherwise(values, expected):
+    metric = MeanOverProblems()
+    for value in values:
+        metric.update(value)
+    assert metric.compute() == pytest.approx(expected, abs=1e-4)
+
+
+def validate(tiny, folder, sets, texts):
+    completions = [[*tokenizer().encode(text, add_special_tokens=False), EOS] for text in texts]
+    module = ReasoningModule(
+        tiny(), sampler=Scripted(completions), max_new_tokens=30, validation=ValidationSampling(len(texts))
+    )
+    data = ProblemData(val={name: write_rows(folder / f"{name}.jsonl", rows) for name, rows in sets.items()})
+    trainer = Trainer(accelerator="cpu", default_root_dir=folder, callbacks=[Evaluation()], logger=False)
+    return trainer.validate(module, data, verbose=False)[0]
+
+
+def test_answer_metrics_of_two_sets(tiny, tmp_path):
+    sets = {
+        "a": [{"prompt": "?", "answer": "0.5"}, {"prompt": "?", "answer": "3"}],
+        "b": [{"prompt": "?", "answer": "9"}],
+    }
+    scores = validate(tiny, tmp_path, sets, [r"\boxed{1/2}", r"\boxed{0.5}", r"\boxed{3}", "none"])
+    expected = {
+        "accuracy": 3 / 8,
+        "avg@4": 3 / 8,
+        "pass@2": (5 / 6 + 1 / 2) / 2,
+        "pass@4": 1,
+        "majority@4": 0.5,
+        "distinct_answers": 2,
+    }
+    assert {name: scores[f"val/a/{name}"] for name in expected} == pytest.approx(expected)
+    assert (scores["val/b/accuracy"], scores["val/accuracy"]) == (0, 3 / 16)
+    written = json.loads((tmp_path / "validation/results.json").read_text())["sets"]
+    assert written["a"]["metrics"]["accuracy"] == {"mean": 3 / 8, "low": 0, "high": 1}
+
+
+def test_task_metrics_average_tasks_within_categories_and_then_categories(tiny, tmp_path):
+    def independent_set(edges):
+        return {
+            "task_type": "maximum-set",
+            "question": {str(u): {str(v): 1 for v in near} for u, near in enumerate(edges)},
+        }
+
+    items = {"0": {"weight": 1, "value": 10}, "1": {"weight": 1, "value": 9}, "2": {"weight": 5, "value": 1}}
+    rows = [
+        independent_set([[], [], []]),  # qualities 2/3, 2/3, 1/3
+        independent_set([[1], [0], []]),  # 0, 0, 1/2
+        {"task_type": "maximum_clique_problem", "question": {"0": [1], "1": [0], "2": []}},  # 1, 1, 1/2
+        {"task_type": "knapsack", "question": {"capacity": 1, "items": items}},  # 0, 0, 0.9
+    ]
+    scores = validate(tiny, tmp_path, {"val": rows}, ["Answer: [0, 1]", "Answer: [1, 0]", "Answer: [1]"])
+    sets, graph = (5 / 9 + 1 / 6) / 2, ((5 / 9 + 1 / 6) / 2 + 5 / 6) / 2
+    expected = {
+        "quality/task/maximum-set": sets,
+        "quality/category/graph": graph,
+        "quality": (graph + 0.3) / 2,
+        "best_quality@3": (((2 / 3 + 1 / 2) / 2 + 1) / 2 + 0.9) / 2,
+        "success_rate": ((2 / 3 + 1) / 2 + 1 / 3) / 2,
+        "distinct_good": 2 / 4,
+        "accuracy": 2 / 3 / 4,
+    }
+    assert {name: scores[f"val/{name}"] for name in expected} == pytest.approx(expected)
