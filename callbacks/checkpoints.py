@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from rlreason.checkpoint import partial_path, remove
+from rlreason.checkpoint import partial_path, publish, remove
 from rlreason.distributed import on_rank_zero, summed
 from rlreason.errors import SamplerError, require
 
@@ -106,7 +106,7 @@ class Checkpoints(ModelCheckpoint):
         if self._links_last:
             link = self._folder / "last.ckpt"
             partial_path(link).symlink_to(newest.name)
-            partial_path(link).replace(link)
+            publish(link)
         earlier = sorted(path for path in self._folder.glob("step=*.ckpt") if path.name <= newest.name)
         for path in earlier[: -self.keep] if self.keep else []:
             remove(path)

@@ -29,6 +29,7 @@ class Evaluation(Callback):
         self.good_quality = good_quality
         self.results: dict[str, dict[str, Estimate]] = {}  # of the latest validation, by set and metric
         self._first: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._metrics: dict[str, dict[str, MeanOverProblems]] = {}
@@ -75,8 +76,9 @@ class Evaluation(Callback):
         )
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        for name, before in self._first.items() if self.results else ():
-            pl_module.print(f"{name}: {before:.1%} before training, {self._latest.get(name, math.nan):.1%} after")
+        for name, before in self._first.items():
+            if name in self._latest:
+                pl_module.print(f"{name}: {before:.1%} before training, {self._latest[name]:.1%} after")
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._first)

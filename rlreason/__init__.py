@@ -42,4 +42,4 @@ class _CheckoutFinder:
 
 
 if not Path(__file__).with_name("callbacks").exists():
-    sys.meta_path.insert(0, _CheckoutFinder())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _CheckoutFinder())

@@ -109,19 +109,23 @@ def write_file(checkpoint: Checkpoint, file: Path) -> None:
 
 def publish(path: Path) -> None:
     """Give a finished checkpoint its name."""
-    if path.is_dir() or partial_path(path).is_dir():  # only a file can replace a file in one move
+    if _is_folder(path) or _is_folder(partial_path(path)):  # only a file can replace a file in one move
         remove(path)
     partial_path(path).replace(path)
 
 
 def remove(path: Path) -> None:
     """A folder first loses its name, so that a half-deleted one is never taken for a checkpoint."""
-    if path.is_dir() and not path.is_symlink():
+    if _is_folder(path):
         doomed = path.with_name(f".{path.name}.removed")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))
     else:
         path.unlink(missing_ok=True)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _read_file(path: Path, index: int) -> Checkpoint:

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from rlreason import __version__
-from rlreason.errors import RLReasonError, require, suggestion
+from rlreason.errors import RLReasonError, printable, require, suggestion
 
 _COMMANDS = {
     "fit": ("train", "train a model"),
@@ -63,4 +63,4 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 def _say(kind: str, message: object) -> None:
     """One line, in which text from a file or a model cannot control the terminal."""
     line = " ".join(part.strip() for part in str(message).split("\n"))
-    print(f"{kind}: {''.join(c if c.isprintable() else ascii(c)[1:-1] for c in line)}", file=sys.stderr)
+    print(f"{kind}: {printable(line)}", file=sys.stderr)

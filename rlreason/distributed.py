@@ -37,9 +37,9 @@ def gather(work: Callable[[], T]) -> list[T]:
     results: list[Any] = [None] * world_size()
     with torch.inference_mode(False):
         dist.all_gather_object(results, result)
-    for error in (failure, *results):
-        if isinstance(error, Exception):
-            raise error
+    for outcome in (failure, *results):
+        if isinstance(outcome, Exception):
+            raise outcome
     return results
 
 

@@ -29,7 +29,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise RLReasonError(
-            f"This needs '{error.name}', which is not installed. In the rlreason checkout, run: pip install '.[{extra}]'"
+            f"This needs '{error.name}', which is not installed. In a clone of rlreason, run: pip install '.[{extra}]'"
         ) from error
 
 
@@ -48,3 +48,8 @@ def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise RLReasonError(f"Out of memory while {activity}. Lower {settings}.") from error
         raise
+
+
+def printable(value: object) -> str:
+    """Text that cannot control a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))

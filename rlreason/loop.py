@@ -2,8 +2,8 @@
 
 import math
 import warnings
+from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
@@ -11,6 +11,8 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from rlreason.checkpoint import AtomicCheckpointIO
 from rlreason.errors import require
 from rlreason.strategy import FSDP2Strategy
+
+Trainer = Any  # Lightning's, which gains most of these attributes only at run time
 
 _UNLIMITED_EPOCHS = (-1, 1000)  # the second is what Lightning puts in when it is given no limit at all
 

@@ -13,7 +13,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from rlreason.intervals import Estimate, mean_with_interval
 
-__all__ = ["Estimate", "MeanOverProblems", "best_of_k", "majority_vote", "mean_with_interval"]
+__all__ = ["MeanOverProblems", "best_of_k", "majority_vote"]
 
 
 def best_of_k(scores: Sequence[float], k: int) -> float:

@@ -78,6 +78,7 @@ class ReasoningModule(LightningModule):
         name: str = "",
         rewards: list[Any] | None = None,
         answer_marker: str = "boxed",
+        *,
         verifier_timeout: float = 5.0,
         group_size: int = 8,
         max_new_tokens: int = 512,
@@ -182,10 +183,14 @@ class ReasoningModule(LightningModule):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        """Leave Lightning's autocast, which spans the whole step: the policy opens its own around single passes."""
         advice = out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing")
-        with torch.autocast(self.device.type, enabled=False), advice:
-            yield
+        try:
+            # Lightning's autocast spans the whole step. The policy opens its own, around single passes.
+            with torch.autocast(self.device.type, enabled=False), advice:
+                yield
+        except BaseException:
+            self.teardown("failed")  # Lightning would not, and a notebook would keep the workers and the engine
+            raise
 
     def trial_gradient(self, problems_at: ProblemStream, trial: int) -> list[Tensor]:
         """For measurements: the unclipped gradient of a further rollout, numbered from 1. The run is not affected."""
@@ -198,7 +203,9 @@ class ReasoningModule(LightningModule):
 
     def validation_step(self, batch: ValidationBatch) -> dict[str, Any]:
         stream = ("validation", batch.set_name)  # the same noise at every step, so that steps compare well
-        return {"groups": self.collector.groups(batch.problems, self.global_step, self.validation, stream, batch.start)}
+        with self._computing():
+            groups = self.collector.groups(batch.problems, self.global_step, self.validation, stream, batch.start)
+        return {"groups": groups}
 
     def on_train_batch_end(self, *_: Any) -> None:
         loop.validate_if_last(self.trainer)

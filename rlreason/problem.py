@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+__all__ = ["Completion", "Judgement", "Problem", "Verdict"]
+
 Message = dict[str, Any]  # {"role": ..., "content": ...}, as chat templates take it
 
 

@@ -62,7 +62,7 @@ class Learner:
             warnings.warn(
                 "All of a step's completions were cut off and masked. Raise model.max_new_tokens.", stacklevel=1
             )
-        minibatches = []
+        minibatches: list[MiniBatch] = []
         for groups in torch.arange(len(counted)).tensor_split(count):
             selected = torch.zeros_like(counted).index_fill(0, groups, True) & counted
             minibatch = self._minibatch(rollout, selected)

@@ -73,7 +73,8 @@ def unbroken(command: list[str], folder: Path, steps: int) -> None:
     assert_ended(children)
     early, late = (max(mib for step, mib in memory.items() if step <= share * steps) for share in (0.2, 1))
     print(
-        f"Peak memory: {early:.0f} MiB by step {steps // 5}, {late:.0f} MiB by step {steps}. None of {len(children)} workers leaked."
+        f"Peak memory: {early:.0f} MiB by step {steps // 5}, {late:.0f} MiB by step {steps}. "
+        f"None of {len(children)} workers leaked."
     )
     assert late < 1.02 * early, "memory grows"
 

@@ -138,7 +138,4 @@ def assert_same(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     scale = max(tensor.abs().max().item() for tensor in expected.values())
     assert scale > 0
-    for name in expected:
-        torch.testing.assert_close(
-            actual[name], expected[name], atol=tolerance * scale, rtol=0, msg=lambda m: f"{name}: {m}"
-        )  # noqa: B023
+    torch.testing.assert_close(actual, expected, atol=tolerance * scale, rtol=0)

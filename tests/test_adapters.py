@@ -9,10 +9,10 @@ import sys
 import pytest
 import torch
 from peft import PeftModel
-from rlreason.callbacks import GRPO, Checkpoints, FinalModel
 from support import assert_same, fit, plain_model, plain_scores
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
+from rlreason.callbacks import GRPO, Checkpoints, FinalModel
 from rlreason.checkpoint import newest_checkpoint, read_checkpoint
 from rlreason.cli import main
 from rlreason.policy.encoder import PromptEncoder

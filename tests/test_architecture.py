@@ -7,8 +7,8 @@ ROOT = Path(__file__).parents[1]
 # A part may import only from earlier rows, and from itself.
 LAYERS = [
     ["errors", "problem", "functional", "intervals", "batching"],
-    ["imports", "rollout", "distributed", "checkpoint", "metrics", "loss", "report"],
-    ["rewards", "tasks", "advantage", "policy", "optimization", "strategy"],
+    ["imports", "settings", "rollout", "distributed", "checkpoint", "metrics", "loss"],
+    ["report", "rewards", "tasks", "advantage", "policy", "optimization", "strategy"],
     ["data", "sampling", "group_loss", "loop"],
     ["collect", "update"],
     ["module", "callbacks"],

@@ -177,7 +177,8 @@ def test_an_overlays_callbacks_and_loggers_displace_nothing_that_the_run_needs(f
 
 def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
     own = config(
-        "trainer:\n  callbacks:\n  - {class_path: ModelCheckpoint, init_args: {every_n_train_steps: 2, save_top_k: -1, filename: 'mine-{step}'}}"
+        "trainer:\n  callbacks:\n  - class_path: ModelCheckpoint\n"
+        "    init_args: {every_n_train_steps: 2, save_top_k: -1, filename: 'mine-{step}'}"
     )
     fit(*own, "--trainer.max_steps", "5", "--model.passes_per_rollout", "3")
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["mine-step=2.ckpt", "mine-step=4.ckpt"]

@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from support import Scripted, assert_same, coin, fit, plain_model, plain_scores, scattered
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlreason import PolicyLoss
 from rlreason.callbacks import DMPO, GRPO, Reinforce
@@ -164,7 +165,7 @@ def test_the_samplers_error_is_corrected_by_capped_importance_weights(tiny, tmp_
 
 
 def test_a_step_runs_each_prompt_once_a_pass_and_no_group_without_gradient(tiny, tmp_path):
-    """Counts the tokens that reach the first layer and the rows that reach the head."""
+    """Counts the tokens that reach the first layer and the rows that reach the sampler's head."""
 
     class Counter(GRPO):
         def on_train_start(self, trainer, module):
@@ -185,12 +186,32 @@ def test_a_step_runs_each_prompt_once_a_pass_and_no_group_without_gradient(tiny,
     run = fit(tiny(), tmp_path, counter, **options, **SGD)
     rollout = run.rollouts[0]
     tokens = torch.tensor([len(group.prompt.token_ids) for group in rollout.groups]) + (rollout.lengths - 1).sum(dim=1)
-    trained = rollout.lengths[~rollout.rewards.tied].sum()
     assert sum(counter.sampling) == tokens.sum()
     assert sum(counter.training) == tokens[~rollout.rewards.tied].sum() < tokens.sum()
-    assert sum(counter.logits) == rollout.lengths.sum() + 2 * trained  # the backward pass recomputes them
-    assert max(counter.logits) == 256 < trained
+    assert sum(counter.logits) == rollout.lengths.sum()
     assert_plain(run, tiny(), PolicyLoss())
+
+
+def test_a_large_vocabulary_is_scored_exactly_and_never_whole(tiny):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    folder = tiny("soft_capped", vocab_size=20_000)
+    policy, model = load(folder), plain_model(folder)
+    completion = torch.randint(20_000, (900,), generator=torch.Generator().manual_seed(0)).tolist()
+    with Largest() as largest:
+        scores = policy([Branches([5, 6], [completion])], 0.7, with_entropy=True)
+        scores.sum().backward()
+    assert largest.size == 20_000 * 64  # the weight's own gradient; the logits would be 20,000 * 900
+    expected = torch.stack(plain_scores(model, [5, 6], completion, 0.7), dim=-1)
+    expected.sum().backward()
+    torch.testing.assert_close(scores, expected, atol=2e-5, rtol=0)
+    assert_same(*({name: w.grad for name, w in each.named_parameters()} for each in (policy.model, model)), 2e-5)
 
 
 def test_attention_masks_stay_small_however_long_the_row():

@@ -8,6 +8,9 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
+from support import assert_same, coin, digits, fit, plain_model, read_lines, read_metrics, scattered, write_rows
+
+from rlreason import LoRA, PolicyLoss, ProblemData, ReasoningModule, RLReasonError, ValidationSampling
 from rlreason.callbacks import (
     BNPO,
     DMPO,
@@ -19,9 +22,6 @@ from rlreason.callbacks import (
     Watchdog,
     standard_callbacks,
 )
-from support import assert_same, coin, digits, fit, plain_model, read_lines, read_metrics, scattered, write_rows
-
-from rlreason import LoRA, PolicyLoss, ProblemData, ReasoningModule, RLReasonError, ValidationSampling
 from rlreason.loop import check_flags
 
 KINDS = {

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from rlreason.callbacks import GRPO, FinalModel
-from support import assert_same, fit, plain_scores, write_rows
+from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
+from rlreason.callbacks import GRPO, FinalModel
 from rlreason.policy.passes import Branches, plain_logits
 from rlreason.policy.probe import enable_fast_path
 

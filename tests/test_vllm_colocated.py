@@ -4,7 +4,6 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from rlreason.callbacks import Checkpoints
 from support import fit, read_metrics, write_rows
 from vllm_support import (
     ENGINE,
@@ -24,6 +23,7 @@ from vllm_support import (
 )
 
 from rlreason import LoRA
+from rlreason.callbacks import Checkpoints
 from rlreason.errors import SamplerError
 
 pytest.importorskip("vllm")

@@ -1,6 +1,5 @@
 import pytest
 from lightning.pytorch import Callback
-from rlreason.callbacks import Checkpoints
 from support import fit, read_metrics
 from vllm_support import (
     ON_CPU,
@@ -19,6 +18,7 @@ from vllm_support import (
 )
 
 from rlreason import LoRA
+from rlreason.callbacks import Checkpoints
 from rlreason.errors import SamplerError
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import VLLMServerSampler

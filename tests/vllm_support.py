@@ -15,12 +15,12 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from PIL import Image
-from rlreason.callbacks import Checkpoints
 from support import fit, plain_scores, scattered, write_rows
 from tiny_models import BOS
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rlreason import LoRA
+from rlreason.callbacks import Checkpoints
 from rlreason.errors import SamplerError
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy

@@ -8,11 +8,12 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from rlreason.commands.parsing import OneLineErrors, read_config
+from rlreason.commands.parsing import OneLineErrors
 from rlreason.data import load_problems
 from rlreason.errors import require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards import Scorer
+from rlreason.settings import read_config
 
 _DATA_SETTINGS = ("prompt_column", "answer_column", "image_column", "system_prompt", "prompt_template")
 _BATCH = 1024
@@ -52,7 +53,7 @@ def score(options: list[str]) -> None:
     finally:
         scorer.close()
     for name in names:
-        if values := [row[name] for row in table if row[name] is not None]:
+        if values := [value for row in table if (value := row[name]) is not None]:
             print(f"{name}: mean {fmean(values):.4g} over {len(values)} rows", file=sys.stderr)
 
 

@@ -1,14 +1,10 @@
-"""Reading settings, and turning jsonargparse's complaints into one line with a fix."""
+"""Turning jsonargparse's complaints into one line with a fix."""
 
 import re
 from difflib import SequenceMatcher
 from typing import Any, NoReturn
 
-import yaml
-from jsonargparse import get_loader
-
-from rlreason.commands.recipes import find_config
-from rlreason.errors import RLReasonError, require
+from rlreason.errors import RLReasonError
 
 _KINDS = {
     "bool": "true or false",
@@ -31,21 +27,11 @@ _ADVICE = {
 }
 
 
-def read_config(name: str) -> dict[str, Any]:
-    path = find_config(name)
-    try:
-        config = get_loader("yaml")(path.read_text(encoding="utf-8-sig"))  # unlike PyYAML's, it reads 1e-6 as a number
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise RLReasonError(f"{path} is not valid YAML in UTF-8: {error}") from error
-    require(isinstance(config, dict), f"{path} must hold settings, such as `model: {{name: ...}}`.")
-    return config
-
-
 def reason_behind(error: BaseException | None) -> RLReasonError | None:
     """Our own message, if jsonargparse wrapped one in its own."""
-    while error and not isinstance(error, RLReasonError):
-        error = error.__cause__ or error.__context__
-    return error
+    if error is None or isinstance(error, RLReasonError):
+        return error
+    return reason_behind(error.__cause__ or error.__context__)
 
 
 class OneLineErrors:

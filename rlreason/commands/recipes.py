@@ -1,10 +1,8 @@
-"""`rlreason recipes`, and finding a shipped configuration by its name."""
+"""`rlreason recipes`"""
 
 import argparse
-from importlib import import_module
-from pathlib import Path
 
-from rlreason.errors import require, suggestion
+from rlreason.settings import find_config, shipped_configs
 
 
 def recipes(options: list[str]) -> None:
@@ -13,19 +11,5 @@ def recipes(options: list[str]) -> None:
     if name := parser.parse_args(options).name:
         print(find_config(name).read_text(), end="")
     else:
-        for name, path in _shipped().items():
+        for name, path in shipped_configs().items():
             print(f"{name:28}{path.read_text().splitlines()[0].removeprefix('# ')}")
-
-
-def find_config(name: str) -> Path:
-    """A file, or else a shipped configuration."""
-    if Path(name).is_file():
-        return Path(name)
-    shipped, stem = _shipped(), name.removeprefix("configs/").removesuffix(".yaml")
-    require(stem in shipped, f"There is no file or recipe '{name}'. {suggestion(Path(name).stem, shipped)}")
-    return shipped[stem]
-
-
-def _shipped() -> dict[str, Path]:
-    folder = Path(next(iter(import_module("rlreason.configs").__path__)))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

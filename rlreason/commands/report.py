@@ -13,9 +13,9 @@ def report(options: list[str]) -> None:
     parser.add_argument("--output", type=Path, default="report", metavar="FOLDER", help="to write in (default: report)")
     settings = parser.parse_args(options)
 
+    from rlreason.errors import printable
     from rlreason.report import group_runs, load_runs
     from rlreason.report.page import summary, write_report
-    from rlreason.report.runs import printable
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

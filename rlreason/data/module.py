@@ -70,6 +70,7 @@ class ProblemData(LightningDataModule):
         train: dict[str, Any] | list[Any] | str | None = None,
         val: dict[str, Any] | list[Any] | str | None = None,
         prompts_per_step: int = 8,
+        *,
         prompt_column: str | None = None,
         answer_column: str | None = None,
         image_column: str | None = None,

@@ -49,6 +49,7 @@ class GroupCache:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self._next_layer == 0:
             self._length += 1
+            self._places = self.slots // self.group_size, slice(None), self.slots % self.group_size
         layer = self.layers[self._next_layer]
         self._next_layer = (self._next_layer + 1) % len(self.layers)
         layer.keys, keys = self._append(layer.keys, key)
@@ -77,13 +78,11 @@ class GroupCache:
         """`[B, H, R, X]` to `[P, H, G * R, X]`, so that a group reads its prompt in one matrix product."""
         count, (_, heads, repeats, width) = len(self.prompt_lengths), rows.shape
         grouped = rows.new_zeros(count, heads, self.group_size, repeats, width)
-        grouped[self.slots // self.group_size, :, self.slots % self.group_size] = rows
+        grouped[self._places] = rows
         return grouped.flatten(2, 3)
 
     def _by_row(self, grouped: Tensor) -> Tensor:
-        return grouped.unflatten(2, (self.group_size, -1))[
-            self.slots // self.group_size, :, self.slots % self.group_size
-        ]
+        return grouped.unflatten(2, (self.group_size, -1))[self._places]
 
 
 class _Prefill(PackedGroups):

@@ -1,27 +1,50 @@
-"""Faster linear layers on AMD processors, where oneDNN multiplies float32 twice as fast as torch's default, MKL."""
+"""Faster linear layers on a CPU. The results are the same, up to rounding."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlreason.policy.loading import dequantised_weight, quantised_layers
+
+# On AMD processors oneDNN multiplies float32 twice as fast as torch's default, MKL.
+_PROCESSOR = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+_PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _PROCESSOR
 _SMALLEST_WEIGHT = 2**16  # below this, the call's overhead outweighs the gain
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    suits = _PREFER_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
+    if not suits or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(inputs, weight, bias)
+    outputs = (OneDNNProduct.apply if torch.is_grad_enabled() else _product)(inputs, weight)
+    return outputs if bias is None else outputs + bias
+
+
 def speed_up_linear_layers(model: nn.Module) -> None:
-    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    if torch.backends.mkldnn.is_available() and any(brand in processor for brand in ("AMD", "EPYC", "Ryzen")):
-        for layer in model.modules():
-            if type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    for layer in model.modules():
+        if _PREFER_ONEDNN and type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+@contextmanager
+def dequantised_once(model: nn.Module) -> Iterator[None]:
+    """For a decoding loop. On a CPU, bitsandbytes unpacks each weight again for each token; on a GPU it need not."""
+    layers = [layer for layer in quantised_layers(model).values() if layer.weight.is_cpu]
+    for layer in layers:
+        layer.forward = partial(linear, weight=dequantised_weight(layer), bias=layer.bias)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if inputs.dtype != torch.float32 or not inputs.is_cpu or torch.is_autocast_enabled("cpu"):
-        return nn.Linear.forward(layer, inputs)
-    outputs = (OneDNNProduct.apply if torch.is_grad_enabled() else _product)(inputs, layer.weight)
-    return outputs if layer.bias is None else outputs + layer.bias
+    return linear(inputs, layer.weight, layer.bias)
 
 
 def _product(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from rlreason.errors import import_extra, require
+from rlreason.errors import require
 from rlreason.policy.adapters import Adapter
 from rlreason.policy.encoder import load_processor
-from rlreason.policy.loading import fingerprint, load_base, quantised_layers
+from rlreason.policy.loading import dequantised_weight, fingerprint, load_base, quantised_layers
 from rlreason.policy.source import ModelSource
 
 _CPU = torch.device("cpu")
@@ -53,10 +53,9 @@ def export_weights(
 
 def _round_to_nf4(model: Any, source: ModelSource) -> str:
     """Give `model` the values that quantising leaves, and return the quantised model's fingerprint."""
-    dequantize = import_extra("bitsandbytes.functional", "lora").dequantize_4bit
     quantised = load_base(source, torch.float32, _CPU)
     for name, layer in quantised_layers(quantised).items():
-        target, weight = model.get_submodule(name), dequantize(layer.weight.data, layer.weight.quant_state)
+        target, weight = model.get_submodule(name), dequantised_weight(layer)
         target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
     return fingerprint(quantised)
 

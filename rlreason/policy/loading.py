@@ -5,10 +5,10 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from rlreason.errors import RLReasonError, require
+from rlreason.errors import RLReasonError, import_extra, require
 from rlreason.policy.source import ModelSource
 
 
@@ -23,7 +23,7 @@ def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.devi
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype,  # FSDP then gathers the packed bits with their block, and never casts them
         )
-    loader = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
+    loader: Any = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
     try:
         model, report = loader.from_pretrained(
             source.base_name,
@@ -45,6 +45,10 @@ def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.devi
 
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "quant_state")}
+
+
+def dequantised_weight(layer: Any) -> Tensor:
+    return import_extra("bitsandbytes.functional", "lora").dequantize_4bit(layer.weight.data, layer.quant_state)
 
 
 def decoder_blocks(model: Any) -> list[nn.Module]:

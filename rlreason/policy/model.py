@@ -16,7 +16,7 @@ from rlreason.errors import import_extra, require
 from rlreason.policy.adapters import Adapter
 from rlreason.policy.cpu_linear import speed_up_linear_layers
 from rlreason.policy.encoder import PromptEncoder
-from rlreason.policy.head import head_logits, token_logprobs
+from rlreason.policy.head import head_scores, logit_scores
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
 from rlreason.policy.passes import Branches, packed_states, plain_logits
 from rlreason.policy.probe import enable_fast_path
@@ -61,16 +61,16 @@ class Policy(nn.Module):
         self.fingerprint = fingerprint(self.model)
         if fast_path and device.type == "cpu":
             speed_up_linear_layers(self.model)
-        self.fast = fast_path and self._try_fast_path(announce=not frozen)
 
         self.model.requires_grad_(not frozen)
         if self.source.sees_images and self.source.freeze_vision:
             for weight in vision_weights(self.model):
                 weight.requires_grad_(False)
         self.adapter = Adapter(self.model, self.source, keep_initial_adapter) if self.source.has_adapter else None
+        self.fast = fast_path and self._try_fast_path(announce=not frozen)
         if activation_checkpointing:
             for block in decoder_blocks(self.model):
-                block.forward = partial(_checkpointed, block.forward)  # type: ignore[method-assign]
+                block.forward = partial(_checkpointed, block.forward)
         if mesh is not None:
             shard(self, decoder_blocks(self.model), mesh, dtype, self.compute_dtype)
         self.eval()
@@ -83,13 +83,13 @@ class Policy(nn.Module):
         """`[completion tokens, 2]`: each token's log-probability and, if asked for, the entropy there."""
         if not batch:
             return torch.zeros(0, 2, device=self.device)
-        targets = [token for branches in batch for completion in branches.completions for token in completion]
+        tokens = [token for branches in batch for completion in branches.completions for token in completion]
+        wanted = torch.tensor(tokens, device=self.device), temperature, with_entropy
         with self.autocast():
             if self.fast:
-                head, states = partial(head_logits, self.model), packed_states(self.model, batch)
+                scores = head_scores(self.model, packed_states(self.model, batch), *wanted)
             else:
-                head, states = partial(Tensor.float), plain_logits(self.model, batch)
-            scores = token_logprobs(head, states, torch.tensor(targets, device=self.device), temperature, with_entropy)
+                scores = logit_scores(plain_logits(self.model, batch), *wanted)
         if self.source.sees_images and not batch[0].images and torch.is_grad_enabled():
             # DDP and FSDP need every rank to produce the same set of gradients, with or without an image.
             scores = scores + sum(0 * weight.sum() for weight in vision_weights(self.model) if weight.requires_grad)
@@ -112,7 +112,7 @@ class Policy(nn.Module):
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The same weights whole, one at a time. Under FSDP every rank must run through all of them."""
         for name, weight in self.trainable().items():
-            yield name, weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.detach()
+            yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
 
     @torch.no_grad()
     def load_trained(self, saved: Mapping[str, Tensor]) -> None:

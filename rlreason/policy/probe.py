@@ -38,6 +38,8 @@ def _architectural_obstacle(model: Any) -> str | None:
         return "it has recurrent layers"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its position encoding depends on the sequence's length"
+    if type(model.get_output_embeddings()) is not torch.nn.Linear:
+        return "its output layer is not a plain linear one"
     if config._attn_implementation != "sdpa" or not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     return None

@@ -1,7 +1,7 @@
 """Which model to train and how to hold it. Checkpoints store these settings, so that they can be exported alone."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -44,7 +44,7 @@ class ModelSource:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"lora": stored["lora"] and LoRA(**stored["lora"])})
+        return replace(cls(**stored), lora=stored["lora"] and LoRA(**stored["lora"]))
 
     def to_dict(self) -> dict[str, Any]:
         """With a local folder as an absolute path, so that a checkpoint can be used from any working folder."""

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from rlreason.errors import import_extra, require, suggestion
+from rlreason.errors import import_extra, printable, require, suggestion
 from rlreason.intervals import mean_with_interval
-from rlreason.report.runs import Groups, Run, logged_metrics, printable, reading, records, seed_means, spread
+from rlreason.report.runs import Groups, Run, logged_metrics, reading, records, seed_means, spread
 
 _STYLE = {
     "text.parse_math": False,  # a `$` in a name is a dollar sign

@@ -5,7 +5,8 @@ import re
 import warnings
 from collections.abc import Sequence
 
-from rlreason.report.runs import Groups, Run, printable
+from rlreason.errors import printable
+from rlreason.report.runs import Groups, Run
 
 _NO_EFFECT = re.compile(
     r"(seed_everything|ckpt_path|checkpoints|samples|final_model)\b"

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlreason.errors import import_extra
+from rlreason.errors import import_extra, printable
 from rlreason.intervals import mean_with_interval
 from rlreason.report import samples
 from rlreason.report.figures import draw_bnpo, draw_curves
 from rlreason.report.grouping import differing_settings
-from rlreason.report.runs import Groups, logged_metrics, printable, seed_means
+from rlreason.report.runs import Groups, logged_metrics, seed_means
 
 _HEADLINES = r"reward/mean|val/(accuracy|quality|distinct_good|best_quality@\d+)"
 _BOOKKEEPING = r"(time|tokens|verifier|sampler)/|learning_rate$"

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
-from rlreason.commands.parsing import read_config
-from rlreason.errors import RLReasonError, require
+from rlreason.errors import RLReasonError, printable, require
+from rlreason.settings import read_config
 
 T = TypeVar("T")
 
@@ -75,11 +75,6 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     """At most `count` items, evenly spaced from the first to the last. A single one is the last."""
     count = min(count, len(items))
     return [items[-1 - index * (len(items) - 1) // max(count - 1, 1)] for index in reversed(range(count))]
-
-
-def printable(value: object) -> str:
-    """Text that cannot control a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
 def _whole_lines(file: Path) -> Iterator[str]:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from rlreason.distributed import whole_weights
 from rlreason.errors import require
+from rlreason.policy.cpu_linear import dequantised_once
 from rlreason.policy.head import head_logits
 from rlreason.policy.passes import Branches, Decoder, model_inputs
 from rlreason.rollout import Prompt, Sample
@@ -31,7 +32,13 @@ class BuiltinSampler(Sampler):
 
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), whole_weights(self.policy), self.policy.autocast():
+        with (
+            torch.inference_mode(False),  # FSDP cannot gather into inference tensors
+            torch.no_grad(),
+            whole_weights(self.policy),
+            dequantised_once(self.policy.model),
+            self.policy.autocast(),
+        ):
             yield
 
     def sample(

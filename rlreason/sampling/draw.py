@@ -10,6 +10,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlreason.sampling.base import SamplingSettings
 
+_CPU_LOGITS = 2**20  # handled at once, so that the temporaries stay in the cache
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -21,19 +22,23 @@ def completion_seeds(*key: int | str, count: int) -> list[int]:
 
 def draw(logits: Tensor, seeds: Tensor, position: int, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
     """One token for each row of `[B, vocabulary]` logits, and its log-probability at the sampling temperature."""
-    logprobs = (logits.float() / (settings.temperature or 1)).log_softmax(dim=-1)
-    if settings.temperature == 0:
-        tokens = logprobs.argmax(dim=-1)
-    else:
-        tokens = _gumbel_max(_truncated(logprobs, settings), seeds, position)
-    return tokens, logprobs.gather(-1, tokens[:, None])[:, 0]
+    rows = max(_CPU_LOGITS // logits.size(-1), 1) if logits.is_cpu else len(logits)
+    tokens, logprobs = [], []
+    for part, part_seeds in zip(logits.float().split(rows), seeds.split(rows), strict=True):
+        scores = (part if settings.temperature in (0, 1) else part / settings.temperature).log_softmax(dim=-1)
+        greedy = settings.temperature == 0
+        tokens.append(
+            scores.argmax(dim=-1) if greedy else _gumbel_max(_truncated(scores, settings), part_seeds, position)
+        )
+        logprobs.append(scores.gather(-1, tokens[-1][:, None])[:, 0])
+    return torch.cat(tokens), torch.cat(logprobs)
 
 
 def _truncated(logprobs: Tensor, settings: SamplingSettings) -> Tensor:
     if settings.top_k:
-        logprobs = TopKLogitsWarper(settings.top_k)(None, logprobs)  # type: ignore[arg-type]
+        logprobs = TopKLogitsWarper(settings.top_k)(None, logprobs)
     if settings.top_p < 1:
-        logprobs = TopPLogitsWarper(settings.top_p)(None, logprobs)  # type: ignore[arg-type]
+        logprobs = TopPLogitsWarper(settings.top_p)(None, logprobs)
     return logprobs
 
 

@@ -131,6 +131,7 @@ class VLLMSampler(Sampler):
             "dtype": self._dtype,
             "quantization": source.quantization and "bitsandbytes",
             "max_model_len": max_tokens,
+            "hf_overrides": {"max_position_embeddings": source.context_length} if source.context_length else None,
             "gpu_memory_utilization": self.gpu_memory_utilization,
             "enable_sleep_mode": self._sleeps,
         }

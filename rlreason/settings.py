@@ -1,0 +1,34 @@
+"""Reading a configuration from its file or, if it is a shipped one, its name."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from rlreason.errors import RLReasonError, require, suggestion
+
+
+def read_config(name: str) -> dict[str, Any]:
+    path = find_config(name)
+    try:
+        config = get_loader("yaml")(path.read_text(encoding="utf-8-sig"))  # unlike PyYAML's, it reads 1e-6 as a number
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise RLReasonError(f"{path} is not valid YAML in UTF-8: {error}") from error
+    require(isinstance(config, dict), f"{path} must hold settings, such as `model: {{name: ...}}`.")
+    return config
+
+
+def find_config(name: str) -> Path:
+    """A file, or else a shipped configuration."""
+    if Path(name).is_file():
+        return Path(name)
+    shipped, stem = shipped_configs(), name.removeprefix("configs/").removesuffix(".yaml")
+    require(stem in shipped, f"There is no file or recipe '{name}'. {suggestion(Path(name).stem, shipped)}")
+    return shipped[stem]
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = Path(next(iter(import_module("rlreason.configs").__path__)))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,0 +1,77 @@
+"""What has been released keeps working. Add to the files under released/; never change or remove what is there."""
+
+import inspect
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from support import assert_same, plain_model, read_lines, read_metrics
+
+from rlreason.cli import main
+from rlreason.commands.train import CLI
+
+RELEASED = Path(__file__).with_name("released")
+PUBLIC = ["rlreason", "callbacks", "data", "functional", "metrics", "problem", "report", "rewards", "sampling", "tasks"]
+
+
+def public_surface(capture):
+    """A line for each public name, each of its arguments with its place and default, each flag and each recipe."""
+    for name in PUBLIC:
+        module = import_module(name if name == "rlreason" else f"rlreason.{name}")
+        for member in module.__all__:
+            yield f"{module.__name__}.{member}"
+            value = getattr(module, member)
+            if callable(value) and not (isinstance(value, type) and issubclass(value, Exception)):
+                for place, argument in enumerate(inspect.signature(value).parameters.values()):
+                    simple = isinstance(argument.default, int | float | str | None)
+                    order = "*" if argument.kind is argument.KEYWORD_ONLY else place
+                    yield f"{module.__name__}.{member} {order}:{argument.name}" + f"={argument.default!r}" * simple
+    yield from (f"fit --{key}" for key in CLI([]).config.keys())  # noqa: SIM118
+    for command in ("export", "inspect", "score", "report"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        yield from sorted(
+            {f"{command} {line.split()[0]}" for line in capture().splitlines() if line.startswith("  --")}
+        )
+    main(["recipes"])
+    yield from (f"recipe {line.split()[0]}" for line in capture().splitlines())
+
+
+def test_public_names_arguments_and_flags_are_those_pinned(capsys, tmp_path):
+    surface = list(public_surface(lambda: capsys.readouterr().out))
+    (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in surface))
+    pinned = (RELEASED / "surface.txt").read_text().splitlines()
+    assert set(pinned) - set(surface) == set(), "these were promised"
+    assert set(surface) - set(pinned) == set(), f"to promise these too, copy {tmp_path / 'surface.txt'}"
+
+
+@pytest.mark.parametrize("run", ["full", "sharded-lora"])
+def test_a_run_of_format_1_resumes_exports_and_reports(tmp_path, monkeypatch, run):
+    """Each was stopped after two steps; `expected` holds the third step's samples."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format-1", tmp_path / "copy"))
+    main(["export", run, "before", "--base", "base"])
+    main(
+        [
+            "fit",
+            "--config",
+            f"{run}/config.yaml",
+            "--ckpt_path=last",
+            "--trainer.max_steps=3",
+            "--trainer.strategy=auto",
+            "--trainer.devices=1",
+        ]
+    )
+    assert [row["step"] for row in read_metrics(run)] == [1, 2, 3]
+    assert [line["completion"] for line in read_lines(f"{run}/samples.jsonl")] == [
+        line["completion"] for line in read_lines(f"expected/{run}.jsonl")
+    ]
+    assert_same(load_file(f"{run}/model/model.safetensors"), load_file(f"expected/{run}.safetensors"), 1e-4)
+    assert (
+        not plain_model("before")
+        .model.layers[0]
+        .mlp.up_proj.weight.equal(plain_model("base").model.layers[0].mlp.up_proj.weight)
+    )
+    main(["report", run])
+    assert Path("report/report.html").exists()
