@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rlreason.checkpoint import partial_path, publish, remove
 from rlreason.distributed import on_rank_zero, summed
-from rlreason.errors import SamplerError, require
+from rlreason.errors import RLReasonError, require
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Checkpoints(ModelCheckpoint):
-    """Saves between steps: at intervals, at the end, on SIGTERM or Ctrl-C, and when the sampler fails.
+    """Saves between steps: at intervals, at the end, on SIGTERM or Ctrl-C, and when a reward or the sampler fails.
 
-    If the Trainer has another ModelCheckpoint that monitors nothing, its schedule replaces the intervals and the end.
+    If the Trainer has another ModelCheckpoint that saves every so many steps and monitors nothing, its interval wins.
 
     Args:
         every_n_steps: Rollouts between checkpoints.
@@ -32,6 +32,7 @@ class Checkpoints(ModelCheckpoint):
         super().__init__(save_top_k=0)  # only its way of finding `ckpt_path="last"` is used
         self.every_n_steps, self.keep = every_n_steps, keep
         self._signal = 0
+        self._saved_step: int | None = None
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         return {str(Path(trainer.default_root_dir, "checkpoints", "last.ckpt"))}
@@ -39,7 +40,7 @@ class Checkpoints(ModelCheckpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._folder = Path(trainer.default_root_dir, "checkpoints")
         others = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c is not self]
-        self._scheduled = all(other.monitor for other in others)
+        self._scheduled = all(other.monitor or not other._every_n_train_steps for other in others)
         self._links_last = not any(other.save_last for other in others)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -64,11 +65,14 @@ class Checkpoints(ModelCheckpoint):
         self._stop_if_asked(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._scheduled:
+        saved = (getattr(other, "_last_global_step_saved", 0) for other in trainer.checkpoint_callbacks)
+        if self._scheduled or trainer.global_step not in saved:
             self._save(trainer)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, SamplerError) and hasattr(self, "_saved_step"):
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        """Saving takes all ranks, and weights that are between two steps."""
+        everywhere = isinstance(exception, RLReasonError) and (exception.on_all_ranks or trainer.world_size == 1)
+        if everywhere and self._saved_step is not None and not pl_module.is_mid_update:
             self._save(trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -96,8 +100,9 @@ class Checkpoints(ModelCheckpoint):
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
             path = self._folder / f"step={trainer.global_step:06d}.ckpt"
+            self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again
             trainer.save_checkpoint(path)
-            self._saved_step, self.last_model_path = trainer.global_step, str(path)
+            self.last_model_path = str(path)
             on_rank_zero(lambda: self._tidy(path))
 
     def _tidy(self, newest: Path) -> None:

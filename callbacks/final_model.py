@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from rlreason.distributed import on_rank_zero
+from rlreason.errors import require
 from rlreason.policy.export import export_weights
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,17 @@ class FinalModel(Callback):
 
     def __init__(self, dtype: Literal["float32", "bfloat16"] = "float32", merge: bool = True) -> None:
         self.dtype, self.merge = dtype, merge
+        self._has_written = False
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.on_train_start(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """These folders will be replaced, so they must be this run's own."""
+        root = Path(trainer.default_root_dir).resolve()
+        resumed_here = trainer.ckpt_path and Path(trainer.ckpt_path).resolve().is_relative_to(root)
+        for folder in () if resumed_here or self._has_written else (root / "model", root / "adapter"):
+            require(not folder.exists(), f"{folder} would be overwritten. Move it, or choose another default_root_dir.")
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         policy, root = pl_module.policy, Path(trainer.default_root_dir)
@@ -28,5 +40,6 @@ class FinalModel(Callback):
         model = root / "model" if self.merge or not policy.adapter else None
         adapter = root / "adapter" if policy.adapter else None
         dtype = getattr(torch, self.dtype)
-        on_rank_zero(lambda: export_weights(policy.source, policy.fingerprint, weights, dtype, model, adapter))
+        on_rank_zero(lambda: export_weights(policy.origin, weights, dtype, model, adapter))
+        self._has_written = True
         logger.info(f"The trained model is in {model or adapter}")

@@ -56,10 +56,26 @@ def read_header(path: Path) -> dict[str, Any]:
     return checkpoint[HEADER] | {"step": checkpoint["global_step"]}
 
 
-def newest_checkpoint(folder: Path) -> Path | None:
-    """The one with the most steps."""
-    paths = [path for path in folder.rglob("*.ckpt") if not path.is_symlink()]
-    return max(paths, key=lambda path: (read_header(path)["step"], path.stat().st_mtime), default=None)
+def newest_checkpoint(*folders: Path) -> Path | None:
+    """The readable one with the most steps. Of our own, only the linked one counts: later ones were abandoned."""
+    paths = {path for folder in folders for path in folder.glob("*.ckpt") if path.exists()}
+    linked = {path.parent for path in paths if path.name == "last.ckpt" and path.is_symlink()}
+    steps, failure = {}, None
+    for path in sorted(path for path in paths if not (path.parent in linked and path.name.startswith("step="))):
+        try:
+            steps[path.resolve()] = read_header(path)["step"]
+        except RLReasonError as error:
+            failure = error
+    if failure and not steps:
+        raise failure
+    if failure:
+        warnings.warn(f"A checkpoint was passed over: {failure}", stacklevel=1)
+    return max(steps, key=steps.__getitem__, default=None)
+
+
+def find_checkpoint(path: Path) -> Path:
+    """The checkpoint itself, or the newest of a run folder."""
+    return (path.is_dir() and newest_checkpoint(path, path / "checkpoints")) or path
 
 
 def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: bool) -> None:

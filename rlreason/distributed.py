@@ -32,8 +32,10 @@ def gather(work: Callable[[], T]) -> list[T]:
         result = work()
     except Exception as error:
         failure = error
-        known = isinstance(error, RLReasonError)
-        result = error if known else RuntimeError(f"Rank {rank()} failed with {type(error).__name__}: {error}")
+        if isinstance(error, RLReasonError):
+            result, error.on_all_ranks = error, True
+        else:
+            result = RuntimeError(f"Rank {rank()} failed with {type(error).__name__}: {error}")
     results: list[Any] = [None] * world_size()
     with torch.inference_mode(False):
         dist.all_gather_object(results, result)

@@ -10,9 +10,13 @@ from types import ModuleType
 class RLReasonError(Exception):
     """A mistake in settings, data or rewards. The message names the cause and the fix."""
 
+    on_all_ranks = False
+
 
 class SamplerError(RLReasonError):
     """The sampler is unreachable or holds the wrong weights. The policy is intact, so the run saves a checkpoint."""
+
+    on_all_ranks = True
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

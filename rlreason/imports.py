@@ -1,6 +1,7 @@
 """Finding a user's reward, task or estimator from its name in a setting."""
 
 import importlib.util
+import logging
 import pkgutil
 import sys
 import zlib
@@ -8,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlreason.errors import RLReasonError, suggestion
+from rlreason.errors import RLReasonError, import_extra, suggestion
 
 
 def import_object(reference: str) -> Any:
@@ -27,6 +28,17 @@ def import_object(reference: str) -> Any:
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise RLReasonError(f"'{location}' defines no '{name}'. {suggestion(name, public)}")
     return getattr(module, name)
+
+
+def import_bitsandbytes() -> None:
+    """On some CPUs its import downloads and runs a kernel from the hub, which we do not use. Keep it from doing so."""
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        import_extra("bitsandbytes", "lora")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def _import_module(name: str) -> Any:

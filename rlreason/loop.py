@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import Any
 
-from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
@@ -14,14 +13,13 @@ from rlreason.strategy import FSDP2Strategy
 
 Trainer = Any  # Lightning's, which gains most of these attributes only at run time
 
-_UNLIMITED_EPOCHS = (-1, 1000)  # the second is what Lightning puts in when it is given no limit at all
-
 
 def adapt_trainer(trainer: Trainer) -> None:
     check_flags(trainer)
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # deliberate: see Policy.train
+    warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # there is no validation set
 
 
 def check_flags(trainer: Trainer) -> None:
@@ -35,7 +33,11 @@ def check_flags(trainer: Trainer) -> None:
         trainer.precision in ("32-true", "bf16-mixed", "bf16-true"),
         f"trainer.precision {trainer.precision} is not supported. Use 32-true or bf16-mixed.",
     )
+    require(
+        trainer.strategy.root_device.type in ("cpu", "cuda"), "Only CUDA and CPUs work. Set trainer.accelerator cpu."
+    )
     interval = trainer.val_check_interval
+    require(not isinstance(interval, int) or interval > 0, "trainer.val_check_interval must be at least 1 step.")
     for used, flag, advice in [
         (trainer.gradient_clip_val, "gradient_clip_val", "Set model.max_grad_norm."),
         (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "Raise data.prompts_per_step."),
@@ -53,12 +55,10 @@ def check_flags(trainer: Trainer) -> None:
 
 
 def limit_steps(trainer: Trainer, steps_per_epoch: float) -> None:
-    """The stream of prompts is one endless epoch, so `max_epochs` becomes steps. With no limit, make one pass."""
+    """The stream of prompts is one endless epoch, so `max_epochs` becomes steps."""
     limits = [] if trainer.max_steps == -1 else [trainer.max_steps]
-    if trainer.max_epochs not in (None, *_UNLIMITED_EPOCHS) and not trainer.fast_dev_run:
-        limits.append(math.ceil((trainer.max_epochs or 0) * steps_per_epoch))
-    elif not limits and not any(isinstance(callback, Timer) for callback in trainer.callbacks):
-        limits.append(math.ceil(steps_per_epoch))
+    if trainer.max_epochs != -1 and not trainer.fast_dev_run:
+        limits.append(math.ceil(trainer.max_epochs * steps_per_epoch))
     trainer.fit_loop.epoch_loop.max_steps = min(limits, default=-1)
     trainer.fit_loop.max_epochs = -1
     trainer.check_val_every_n_epoch = None

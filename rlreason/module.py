@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
+from lightning.fabric.plugins.precision.utils import _DtypeContextManager
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
@@ -19,7 +20,7 @@ from rlreason import loop
 from rlreason.advantage import AdvantageCallback, the_advantage
 from rlreason.collect import Collector, ProblemStream
 from rlreason.data.module import ProblemData, ValidationBatch
-from rlreason.errors import out_of_memory_advice, require
+from rlreason.errors import RLReasonError, out_of_memory_advice, require
 from rlreason.loss import PolicyLoss
 from rlreason.optimization import Optimization
 from rlreason.policy.encoder import PromptEncoder
@@ -48,7 +49,7 @@ class ReasoningModule(LightningModule):
         temperature: For sampling, and so for every log-probability in the loss.
         chat_template: Whether to use the model's chat template, if it has one.
         stop_tokens: Tokens that end a completion, besides the model's own.
-        sampler: `builtin`, `vllm` or `vllm_server`.
+        sampler: `builtin`, `vllm` or `vllm_server`; in Python, an object from `rlreason.sampling`.
         max_logprob_gap: Stop if the sampler's log-probabilities differ from the trainer's by more, on average. By
             default 0.01 in float32, and 0.25 in bfloat16 or with quantisation.
         resample_attempts: Replace groups without signal from up to this many further batches, as in DAPO.
@@ -120,6 +121,13 @@ class ReasoningModule(LightningModule):
             ("micro_batch_tokens", micro_batch_tokens),
         ]:
             require(count > 0, f"model.{setting} must be at least 1, not {count}.")
+        for setting, value, kind in [
+            ("sampler", sampler, Sampler),
+            ("lora", lora, LoRA),
+            ("loss", loss, PolicyLoss),
+            ("validation", validation, ValidationSampling),
+        ]:
+            require(value is None or isinstance(value, kind), f"In Python, {setting} takes rlreason's {kind.__name__}.")
         self.automatic_optimization = False
         self.source = ModelSource(
             str(name), lora, quantization, freeze_vision, processor_options or {}, trust_remote_code, context_length
@@ -136,6 +144,7 @@ class ReasoningModule(LightningModule):
         self.micro_batch_tokens, self.activation_checkpointing = micro_batch_tokens, activation_checkpointing
         self.chat_template, self.stop_tokens, self.fast_path = chat_template, stop_tokens or [], fast_path
         self.reference: Policy | None = None
+        self.is_mid_update = False  # some of a rollout's optimiser steps are done, but not all
 
     # The step
 
@@ -167,7 +176,8 @@ class ReasoningModule(LightningModule):
         for number, minibatch in enumerate(minibatches, start=1):
             figures.append(self.learner.accumulate(rollout, minibatch, self._backward))
             figures[-1]["grad_norm"] = self.optimization.clip(list(self.policy.trainable().values()))
-            if number < len(minibatches):
+            self.is_mid_update = number < len(minibatches)
+            if self.is_mid_update:
                 self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
             else:  # Lightning counts only the calls through its wrapper, so `global_step` counts rollouts
                 self.optimizers().step()  # type: ignore[union-attr]
@@ -185,8 +195,8 @@ class ReasoningModule(LightningModule):
     def _computing(self) -> Iterator[None]:
         advice = out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing")
         try:
-            # Lightning's autocast spans the whole step. The policy opens its own, around single passes.
-            with torch.autocast(self.device.type, enabled=False), advice:
+            # Lightning's precision spans the whole step. The policy opens its own autocast, around single passes.
+            with torch.autocast(self.device.type, enabled=False), _DtypeContextManager(torch.float32), advice:
                 yield
         except BaseException:
             self.teardown("failed")  # Lightning would not, and a notebook would keep the workers and the engine
@@ -253,7 +263,8 @@ class ReasoningModule(LightningModule):
         mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, FSDP2Strategy) else None
         load = partial(Policy, self.encoder, strategy.root_device, self.trainer.precision, mesh, self.fast_path)
         needs_reference = training and bool(self.loss.kl_weight or self.advantage.needs_kl)
-        with out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp"):
+        advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
+        with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
             if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights
                 self.policy = load(self.activation_checkpointing, keep_initial_adapter=needs_reference)
             if needs_reference and not self.reference and not self.policy.adapter:
@@ -289,6 +300,10 @@ class ReasoningModule(LightningModule):
 
     # Checkpoints
 
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:
+        raise RLReasonError("Pass the checkpoint to trainer.fit or validate as ckpt_path, or use `rlreason export`.")
+
     def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Only the weights that train, named as in the transformers model."""
         return {name: weight.detach() for name, weight in self.policy.trainable().items()}
@@ -307,11 +322,5 @@ class ReasoningModule(LightningModule):
             loop.start_at(self.trainer, checkpoint["global_step"])
 
     def _header(self) -> dict[str, Any]:
-        return {
-            "format": checkpoints.FORMAT,
-            "files": 1,
-            "source": self.source.to_dict(),
-            "fingerprint": self.policy.fingerprint,
-            "optimizer": self.optimization.optimizer,
-            "seed": self.seed,
-        }
+        run = {"optimizer": self.optimization.optimizer, "seed": self.seed}
+        return {"format": checkpoints.FORMAT, "files": 1, **self.policy.origin, **run}

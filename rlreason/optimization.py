@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from rlreason.errors import RLReasonError, import_extra, require, suggestion
-from rlreason.imports import import_object
+from rlreason.errors import RLReasonError, require, suggestion
+from rlreason.imports import import_bitsandbytes, import_object
 
 _OPTIMIZERS = {"adamw": "torch.optim.AdamW", "sgd": "torch.optim.SGD", "adamw_8bit": "bitsandbytes.optim.AdamW8bit"}
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -40,6 +40,7 @@ class Optimization:
         require(self.learning_rate >= 0, f"model.learning_rate must be 0 or more, not {self.learning_rate}.")
         require(self.warmup_steps >= 0, f"model.warmup_steps must be 0 or more, not {self.warmup_steps}.")
         require(self.max_grad_norm is None or self.max_grad_norm > 0, "model.max_grad_norm must be above 0, or null.")
+        require("lr" not in self.optimizer_options, "Set model.learning_rate, not lr in model.optimizer_options.")
         _resolve("schedule", self.schedule, _SCHEDULES)
         self.build([nn.Parameter(torch.zeros(1))])  # bad options are found now, not after the model has loaded
 
@@ -49,7 +50,7 @@ class Optimization:
 
     def build(self, weights: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
         if self.is_8bit:
-            import_extra("bitsandbytes", "lora")
+            import_bitsandbytes()
         kind = _resolve("optimizer", self.optimizer, _OPTIMIZERS)
         options: dict[str, Any] = {"lr": self.learning_rate}
         if self.weight_decay or "weight_decay" in inspect.signature(kind).parameters:

@@ -9,13 +9,14 @@ import sys
 import pytest
 import torch
 from peft import PeftModel
-from support import assert_same, fit, plain_model, plain_scores
+from support import Scripted, assert_same, fit, plain_model, plain_scores
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import GRPO, Checkpoints, FinalModel
 from rlreason.checkpoint import newest_checkpoint, read_checkpoint
 from rlreason.cli import main
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.loading import dequantised_weight
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 
@@ -164,10 +165,59 @@ def test_a_full_disk_during_a_save_leaves_the_last_checkpoint_whole(tiny, tmp_pa
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["last.ckpt", "step=000002.ckpt"]
-    assert_same(read_checkpoint(newest_checkpoint(tmp_path))["state_dict"], before, tolerance=0)
+    assert_same(read_checkpoint(newest_checkpoint(tmp_path / "checkpoints"))["state_dict"], before, tolerance=0)
 
 
 def test_a_fresh_run_in_python_does_not_overwrite_checkpoints(tiny, tmp_path):
     saved_fit(tiny(), tmp_path)
     with pytest.raises(RLReasonError, match="another run's checkpoints"):
-        saved_fit(tiny(), tmp_path)
+        fit(tiny(), tmp_path, callbacks=[Checkpoints()])
+
+
+@pytest.mark.parametrize("name", ["model", "adapter"])
+def test_a_folder_that_is_not_the_runs_own_is_never_replaced(tiny, tmp_path, name):
+    (tmp_path / name).mkdir()
+    with pytest.raises(RLReasonError, match="would be overwritten"):
+        saved_fit(tiny(), tmp_path, **LORA)
+
+
+@pytest.mark.parametrize("options", [LORA, QLORA], ids=["lora", "qlora"])
+def test_under_bf16_an_adapter_is_merged_into_the_rounded_weights_that_it_trained_against(tiny, tmp_path, options):
+    run = saved_fit(tiny(), tmp_path, trainer={"precision": "bf16-mixed"}, **options)
+    layer = run.module.policy.model.model.layers[0].mlp.up_proj
+    base = dequantised_weight(layer.base_layer) if "quantization" in options else layer.base_layer.weight
+    exported = plain_model(tmp_path / "model").model.layers[0].mlp.up_proj.weight
+    torch.testing.assert_close(exported, base.float() + 2 * layer.lora_B.default.weight @ layer.lora_A.default.weight)
+
+
+def test_an_adapter_brings_its_quantisation_and_rank(tiny, tmp_path):
+    trained = saved_fit(tiny(), tmp_path, **QLORA).module.policy.model(TOKENS).logits
+    again = fit(str(tmp_path / "adapter"), tmp_path / "on", learning_rate=0).module.policy.model(TOKENS).logits
+    torch.testing.assert_close(again, trained)
+    with pytest.raises(RLReasonError, match="has rank 4"):
+        fit(str(tmp_path / "adapter"), tmp_path / "on", lora=LoRA(8))
+
+
+def test_one_misspelt_lora_target_is_refused(tiny, tmp_path):
+    with pytest.raises(RLReasonError, match=r"no 'vproj'\. Did you mean 'v_proj'"):
+        fit(tiny(), tmp_path, lora=LoRA(target_modules=["q_proj", "vproj"]))
+
+
+@pytest.mark.parametrize(("minibatches", "saved"), [(1, ["step=000001.ckpt"]), (3, [])])
+def test_an_error_saves_a_checkpoint_unless_the_weights_are_between_a_rollouts_updates(
+    tiny, tmp_path, minibatches, saved
+):
+    class GoesStale(Scripted):
+        calls = 0
+
+        def sample(self, prompts, seeds, settings):
+            groups, self.calls = super().sample(prompts, seeds, settings), self.calls + 1
+            for sample in groups[-1] if self.calls == 2 else []:
+                sample.logprobs = [value - 1 for value in sample.logprobs]
+            return groups
+
+    with pytest.raises(RLReasonError, match="stale"):
+        saved_fit(
+            tiny(), tmp_path, sampler=GoesStale([[7, 0], [8, 0]]), group_size=2, minibatches_per_rollout=minibatches
+        )
+    assert [path.name for path in tmp_path.glob("checkpoints/step*")] == saved

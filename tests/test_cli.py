@@ -1,6 +1,7 @@
 """The command line, called in this process as a user would call it."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -181,8 +182,14 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         "    init_args: {every_n_train_steps: 2, save_top_k: -1, filename: 'mine-{step}'}"
     )
     fit(*own, "--trainer.max_steps", "5", "--model.passes_per_rollout", "3")
-    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["mine-step=2.ckpt", "mine-step=4.ckpt"]
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == [
+        "last.ckpt",
+        "mine-step=2.ckpt",
+        "mine-step=4.ckpt",
+        "step=000005.ckpt",
+    ]
     before = read_lines("run/samples.jsonl")
+    Path("run/checkpoints/step=000005.ckpt").unlink()
     fit(*own, "--trainer.max_steps", "5", "--model.passes_per_rollout", "3", "--ckpt_path", "last")
     assert read_lines("run/samples.jsonl") == before
 
@@ -223,6 +230,10 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("--trainer.accumulate_grad_batches 2", "Raise data.prompts_per_step."),
         ("--trainer.limit_val_batches 1", "Set data.val_limit."),
         ("--trainer.val_check_interval 0.5", "Give a number of steps."),
+        ("--trainer.val_check_interval 0", "at least 1 step"),
+        ("--trainer.default_root_dir train.jsonl", "is a file"),
+        ("--model.loss.beta 0.1", "model.loss.kl_weight"),
+        ("--model.quux 1", "See --help"),
         ("--trainer.precision 64", "Use 32-true or bf16-mixed."),
         ("--trainer.strategy fspd", "fspd"),
     ],
@@ -408,3 +419,31 @@ def test_help_and_version_import_nothing_heavy(flag):
     assert "rlreason" in done.stdout
     assert "torch" not in done.stderr
     assert time.monotonic() - started < 1
+
+
+def test_resuming_never_overwrites_another_run(fit, capsys):
+    fit()
+    fit("--trainer.default_root_dir", "other")
+    assert "already holds a run" in refusal(capsys, fit, "--ckpt_path", "other")
+    shutil.rmtree("run/checkpoints")
+    assert "finished run but no checkpoint" in refusal(capsys, fit, "--ckpt_path", "last")
+
+
+def test_last_follows_the_branch_that_was_trained_most_recently(fit):
+    fit("--trainer.max_steps", "4", "--checkpoints.every_n_steps", "1", "--checkpoints.keep", "null")
+    fit("--ckpt_path", "run/checkpoints/step=000001.ckpt")
+    Path("run/checkpoints/damaged.ckpt").write_text("")
+    fit("--ckpt_path", "last", "--trainer.max_steps", "5")
+    assert [row["step"] for row in read_metrics("run")] == [1, 2, 3, 4, 5]
+
+
+def test_without_a_limit_fit_makes_one_pass_over_the_prompts(fit):
+    fit("--trainer.max_steps", "-1", "--trainer.logger", "false")
+    assert len(read_metrics("run")) == 3
+
+
+def test_score_leaves_out_the_length_reward_and_says_so(fit, capsys):
+    main(["score", write_rows("done.jsonl", [{"answer": "1", "completion": "\\boxed{1}"}]), "--config", "dapo"])
+    printed = capsys.readouterr()
+    assert printed.out == '{"rewards": {"correct": 1.0}}\n'
+    assert "'length' counts tokens" in printed.err

@@ -3,6 +3,7 @@
 import math
 from statistics import fmean
 
+import datasets
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -86,7 +87,9 @@ def test_every_flag_counts_rollouts_however_many_updates_each_has(tiny, tmp_path
     ]
 
 
-@pytest.mark.parametrize(("limits", "steps"), [({}, 3), ({"max_epochs": 2}, 5), ({"max_epochs": 2, "max_steps": 4}, 4)])
+@pytest.mark.parametrize(
+    ("limits", "steps"), [({"max_epochs": 1}, 3), ({"max_epochs": 2}, 5), ({"max_epochs": 2, "max_steps": 4}, 4)]
+)
 def test_epochs_are_passes_over_the_prompts(tiny, tmp_path, limits, steps):
     assert len(fit(tiny(), tmp_path, steps=-1, trainer=limits).rollouts) == steps
 
@@ -305,3 +308,32 @@ def test_one_module_can_validate_then_train_then_validate(tiny, tmp_path):
 def test_lightnings_own_sharding_strategies_are_refused_with_the_name_of_ours():
     with pytest.raises(RLReasonError, match=r"rlreason\.FSDP2Strategy"):
         check_flags(Trainer(accelerator="cpu", strategy=ModelParallelStrategy(), logger=False))
+
+
+def test_a_run_that_ends_by_the_clock_validates_its_last_weights(tiny, tmp_path):
+    data = {"val": write_rows(tmp_path / "val.jsonl", [{"prompt": "5+5"}])}
+    run = fit(tiny(), tmp_path, steps=-1, data=data, trainer={"max_time": {"seconds": 2}})
+    assert run.validated_at[-1] == run.trainer.global_step == len(run.rollouts)
+
+
+def test_a_reward_that_changes_its_arguments_leaves_the_data_alone(tiny, tmp_path):
+    def meddling(prompts, completions):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            prompt.extend(completion)
+        return [float(len(prompt) == 2) for prompt in prompts]
+
+    rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "Go"}]}])
+    run = fit(tiny(), tmp_path, steps=2, data={"train": rows}, rewards=[meddling])
+    assert run.rollouts[1].rewards.total.min() == 1
+
+
+def test_pure_bf16_leaves_the_rotary_frequencies_unrounded(tiny, tmp_path):
+    with pytest.warns(UserWarning, match="round away"):
+        model = fit(tiny(), tmp_path, trainer={"precision": "bf16-true"}).module.policy.model
+    assert torch.equal(model.model.rotary_emb.inv_freq, plain_model(tiny()).model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize("options", [{"sampler": "builtin"}, {"lora": {"rank": 4}}, {"quantization": "int8"}])
+def test_a_setting_of_the_wrong_kind_is_named_in_python_too(tiny, tmp_path, options):
+    with pytest.raises(RLReasonError, match=next(iter(options))):
+        fit(tiny(), tmp_path, **options)

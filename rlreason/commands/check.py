@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -39,7 +40,14 @@ def score(options: list[str]) -> None:
     parser.add_argument("--model.answer_marker", type=str, default="boxed", help="as in fit")
     parser.add_argument("--model.verifier_timeout", type=float, default=5.0, help="as in fit")
     settings = _parse(parser, options)
-    scorer = Scorer(settings.model.rewards, settings.model.answer_marker, timeout=settings.model.verifier_timeout)
+    rewards = settings.model.rewards
+    if (
+        rewards
+        and (others := [r for r in rewards if (r.get("function") if isinstance(r, dict) else r) != "length"]) != rewards
+    ):
+        warnings.warn("The reward 'length' counts tokens, and a file has only text, so it is left out.", stacklevel=1)
+        rewards = others
+    scorer = Scorer(rewards, settings.model.answer_marker, timeout=settings.model.verifier_timeout)
     problems = _problems(settings, require_prompt=False)
     completions = [Completion(problem, _completion(problem)) for problem in problems]
     table = []

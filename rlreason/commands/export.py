@@ -1,7 +1,6 @@
 """`rlreason export`"""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from rlreason.errors import RLReasonError, require
@@ -23,24 +22,19 @@ def export(options: list[str]) -> None:
 
     import torch
 
-    from rlreason.checkpoint import HEADER, newest_checkpoint, read_checkpoint
+    from rlreason.checkpoint import HEADER, find_checkpoint, read_checkpoint
     from rlreason.policy.export import export_weights
     from rlreason.policy.source import ModelSource
 
-    path = newest_checkpoint(settings.checkpoint) if settings.checkpoint.is_dir() else None
-    checkpoint = read_checkpoint(path or settings.checkpoint, weights_alone=True)
-    source = ModelSource.from_dict(checkpoint[HEADER]["source"])
-    source = replace(source, name=settings.base or source.name, trust_remote_code=settings.trust_remote_code)
-    require(source.has_adapter or not settings.adapter, "This checkpoint has no adapter. Leave out --adapter.")
+    checkpoint = read_checkpoint(find_checkpoint(settings.checkpoint), weights_alone=True)
+    origin, dtype = checkpoint[HEADER], getattr(torch, settings.dtype)
+    source = origin["source"]
+    source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
+    has_adapter = ModelSource.from_dict(source).has_adapter
+    require(has_adapter or not settings.adapter, "This checkpoint has no adapter. Leave out --adapter.")
     target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}
     try:
-        export_weights(
-            source,
-            checkpoint[HEADER]["fingerprint"],
-            checkpoint["state_dict"],
-            getattr(torch, settings.dtype),
-            **target,
-        )
+        export_weights(origin, checkpoint["state_dict"], dtype, **target)
     except OSError as error:
         raise RLReasonError(f"Cannot write {output}: {error}") from error
     print(f"Wrote {output} from step {checkpoint['global_step']}.")

@@ -23,6 +23,9 @@ _ADVICE = {
     "num_iterations": "Here that is model.passes_per_rollout.",
     "gradient_checkpointing": "Here that is model.activation_checkpointing.",
     "reward_funcs": "Here that is model.rewards.",
+    "beta": "A KL penalty is model.loss.kl_weight.",
+    "dropout": "Dropout is always off.",
+    "max_weight": "It is BNPO's; inside a wrapper, set advantage.estimator bnpo and advantage.estimator.max_weight.",
     "lr": "Here that is model.learning_rate.",
 }
 
@@ -52,7 +55,9 @@ class OneLineErrors:
         known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
         leaf = key.rpartition(".")[2]
         nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
-        return f"There is no setting '{key}'. {_ADVICE.get(leaf) or f'Did you mean {nearest!r}?'}"
+        is_near = _likeness(nearest.rpartition(".")[2], leaf) >= 0.75
+        hint = f"Did you mean '{nearest}'?" if is_near else "See --help, or for an estimator --advantage.help NAME."
+        return f"There is no setting '{key}'. {_ADVICE.get(leaf, hint)}"
 
 
 def _likeness(one: str, other: str) -> float:

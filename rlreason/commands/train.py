@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
-from rlreason.checkpoint import newest_checkpoint, read_header
+from rlreason.checkpoint import find_checkpoint, newest_checkpoint, read_header
 from rlreason.commands.parsing import OneLineErrors, reason_behind
 from rlreason.data.module import ProblemData
 from rlreason.errors import RLReasonError, require, suggestion
@@ -49,13 +49,14 @@ _TRAINER_DEFAULTS = {
 def fit(options: list[str]) -> None:
     cli = CLI(options)
     folder, checkpoint = cli.folder, cli.checkpoint
-    if cli.config.ckpt_path is None:
+    if cli.config.ckpt_path == "last" and checkpoint is None:
+        require(not _holds_model(folder), f"{folder} holds a finished run but no checkpoint. Choose another folder.")
+        logger.info(f"There is no checkpoint in {folder}, so the run starts afresh.")
+    elif not checkpoint or checkpoint.resolve().parent not in cli.checkpoint_folders:
         require(
             not _holds_training(folder),
             f"{folder} already holds a run. Go on with --ckpt_path last, or choose another --trainer.default_root_dir.",
         )
-    elif checkpoint is None:
-        logger.info(f"There is no checkpoint in {folder}, so the run starts afresh.")
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
 
 
@@ -115,12 +116,20 @@ class CLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config
         self.folder = Path(config.trainer.default_root_dir or ".")
-        self.checkpoint = newest_checkpoint(self.folder) if config.ckpt_path == "last" else config.ckpt_path
-        self._header = read_header(Path(self.checkpoint)) if self.checkpoint else None
+        require(not self.folder.is_file(), f"trainer.default_root_dir must be a folder, and {self.folder} is a file.")
+        given = config.trainer.callbacks
+        elsewhere = (each.get("init_args.dirpath") for each in (given if isinstance(given, list) else [given]) if each)
+        self.checkpoint_folders = [Path(path).resolve() for path in (self.folder / "checkpoints", *elsewhere) if path]
+        self.checkpoint: Path | None = None
+        if config.ckpt_path == "last":
+            self.checkpoint = newest_checkpoint(*self.checkpoint_folders)
+        elif config.ckpt_path:
+            self.checkpoint = find_checkpoint(Path(config.ckpt_path))
+        self._header = self.checkpoint and read_header(self.checkpoint)
         if self._header and not self.training:
             stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
-            given = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
-            self.config = self.parser.parse_object(given, config)
+            taken = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
+            self.config = self.parser.parse_object(taken, config)
 
     def instantiate_classes(self) -> None:
         try:
@@ -142,6 +151,8 @@ class CLI(LightningCLI):
             ours += [] if settings["enable_checkpointing"] is False else [parts.checkpoints]
         settings["callbacks"] = given + [own for own in ours if not any(type(c) is type(own) for c in given)]
         settings["logger"] = self._loggers(settings["logger"]) if self.training else False
+        if settings["max_steps"] == -1 and settings["max_epochs"] is settings["max_time"] is None:
+            settings["max_epochs"] = 1
         if settings["strategy"] == "fsdp":
             settings["strategy"] = FSDP2Strategy()
         try:
@@ -155,7 +166,7 @@ class CLI(LightningCLI):
         if given in (None, True):
             stale = self._header["step"] + 1 if self._header else 0
             given = TensorBoardLogger(self.folder, name="", version="", default_hp_metric=False, purge_step=stale)
-        return given and [callbacks.CSVMetrics(self.folder), *(given if isinstance(given, list) else [given])]
+        return [callbacks.CSVMetrics(self.folder), *filter(None, given if isinstance(given, list) else [given])]
 
     def _config_text(self) -> str:
         config = self.config.clone()
@@ -169,7 +180,11 @@ class CLI(LightningCLI):
 def _holds_training(folder: Path) -> bool:
     """A run that failed before its first step left nothing worth keeping."""
     logged = any("time/step" in path.read_text() for path in folder.glob("metrics.csv"))
-    return logged or (folder / "model").exists() or any(folder.glob("checkpoints/*.ckpt"))
+    return logged or _holds_model(folder) or any(folder.glob("checkpoints/*.ckpt"))
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / "model").exists() or (folder / "adapter").exists()
 
 
 def _with_configs_read(options: list[str]) -> list[str]:
@@ -210,7 +225,7 @@ def _short_names(spellings: dict[str, str]) -> Iterator[None]:
 
 def _quieten() -> None:
     """Leave the terminal to the run's own messages and to real warnings."""
-    warnings.filterwarnings("ignore", "LightningCLI's args parameter|`max_epochs` was not set|.*LeafSpec")
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     if not sys.stderr.isatty():

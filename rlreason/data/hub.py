@@ -34,6 +34,10 @@ def open_dataset(path: str, subset: str | None, split: str | None, purpose: str)
             f"{path}: cannot be loaded as a Hugging Face data set ({' '.join(str(error).split())}); "
             "check the name, or choose a part with {path: ..., subset: ..., split: ...}."
         ) from error
+    return dataset_rows(dataset)
+
+
+def dataset_rows(dataset: Any) -> Rows:
     return arrow_rows(dataset.with_format("arrow").iter(batch_size=1024))  # as Arrow, images stay undecoded
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlreason.data.columns import Columns, dress, expose_completion
 from rlreason.data.files import Rows, is_readable, read_rows
-from rlreason.data.hub import open_dataset
+from rlreason.data.hub import dataset_rows, open_dataset
 from rlreason.data.sequences import concatenate
 from rlreason.errors import RLReasonError, suggestion
 from rlreason.problem import Problem
@@ -83,6 +83,9 @@ def _dressed(problems: Sequence[Problem], system_prompt: str | None, template: s
 
 
 def _load(spec: Any, purpose: str, columns: Columns) -> Source:
+    if hasattr(spec, "with_format") and hasattr(spec, "iter"):  # a datasets.Dataset, told without importing it
+        problems = _problems(dataset_rows(spec), f"the {purpose} data set", Path.cwd(), columns)
+        return Source(f"the {purpose} data set", problems, None, generated=False)
     if isinstance(spec, str | os.PathLike):
         spec = {"task" if isinstance(spec, str) and is_task(spec) else "path": spec}
     if not isinstance(spec, Mapping):
@@ -94,6 +97,8 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
     if "task" in options and "path" not in options:
         name = str(options.pop("task"))
         return Source(name, generate_problems(name, **{"split": purpose, **options}), weight, generated=True)
+    if options.keys() & {"prompt", "messages", "question", "problem"}:
+        raise RLReasonError("A data source needs 'path' or 'task'. To pass rows, use datasets.Dataset.from_list(rows).")
     for key in spec:
         if key not in SOURCE_KEYS:
             raise RLReasonError(f"A data source has no setting {key!r}. {suggestion(str(key), SOURCE_KEYS)}")

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlreason.errors import RLReasonError, import_extra
+from rlreason.errors import RLReasonError, import_extra, require, suggestion
 from rlreason.policy.source import ModelSource
 
 _REFERENCE = "reference"
@@ -28,6 +28,10 @@ class Adapter:
                 self.peft_model.set_adapter("default")
         else:
             assert source.lora
+            layers = [f".{name}" for name, _ in model.named_modules()]
+            for target in source.lora.target_modules or []:
+                hint = suggestion(target, {name.rpartition(".")[2]: None for name in layers})
+                require(any(name.endswith(f".{target}") for name in layers), f"The model has no '{target}'. {hint}")
             config = peft.LoraConfig(
                 r=source.lora.rank,
                 lora_alpha=source.lora.alpha or 2 * source.lora.rank,

@@ -5,10 +5,12 @@ a forward pass that is given a `layout` lets it decide which tokens see which, a
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -18,6 +20,8 @@ IMPLEMENTATION = "rlreason"
 
 # Short completions attend in bundles under one dense mask. A mask costs the square of its size, so bundles are bounded.
 _BUNDLE_TOKENS = 256
+# Not cuDNN's, which builds a plan for each new shape.
+_SHAPE_FREE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _HARMLESS_OPTIONS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
 
 
@@ -76,7 +80,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
     if not query.is_cpu:  # CUDA's memory-efficient kernel, the one that takes a mask, needs one key head per query head
         key, value = (states.repeat_interleave(query.size(1) // states.size(1), dim=1) for states in (key, value))
     mask = None if mask is None else mask.to(query.dtype)
-    return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    with nullcontext() if query.is_cpu else sdpa_kernel(_SHAPE_FREE_KERNELS):
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
 
 
 def _attention(

@@ -1,5 +1,6 @@
 """Writing trained weights as a Hugging Face folder."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +16,14 @@ from rlreason.errors import require
 from rlreason.policy.adapters import Adapter
 from rlreason.policy.encoder import load_processor
 from rlreason.policy.loading import dequantised_weight, fingerprint, load_base, quantised_layers
-from rlreason.policy.source import ModelSource
+from rlreason.policy.source import ADAPTER_NOTE, ModelSource
 
 _CPU = torch.device("cpu")
 
 
 @torch.no_grad()
 def export_weights(
-    source: ModelSource,
-    base_fingerprint: str,
+    origin: dict[str, Any],
     weights: dict[str, Tensor],
     dtype: torch.dtype = torch.float32,
     model_folder: Path | None = None,
@@ -31,11 +31,14 @@ def export_weights(
 ) -> None:
     """Put `weights` into a fresh copy of the model on the CPU, and write it whole, its adapter alone, or both.
 
-    A QLoRA adapter is merged into the dequantised NF4 weights, which are the ones that it was trained against.
+    `origin` is `Policy.origin`. An adapter is merged into the weights that it was trained against: those rounded to
+    bfloat16 or NF4, if training rounded them.
     """
-    model = load_base(replace(source, quantization=None), torch.float32, _CPU)
-    found = _round_to_nf4(model, source) if source.quantization else fingerprint(model)
-    require(found == base_fingerprint, f"'{source.name}' is not the model that these weights were trained from.")
+    source, held_as = ModelSource.from_dict(origin["source"]), getattr(torch, origin["dtype"])
+    source.check()
+    model = load_base(replace(source, quantization=None), held_as, _CPU).float()
+    found = _round_to_nf4(model, source, held_as) if source.quantization else fingerprint(model)
+    require(found == origin["fingerprint"], f"'{source.name}' is not the model that these weights were trained from.")
     adapter = Adapter(model, source) if source.has_adapter else None
     live = dict(model.named_parameters())
     for name, weight in weights.items():
@@ -45,15 +48,16 @@ def export_weights(
         assert adapter
         with _writing(adapter_folder, source) as folder:
             adapter.save(weights, folder)
+            (folder / ADAPTER_NOTE).write_text(json.dumps({"quantization": source.quantization}))
     if model_folder:
         merged = adapter.peft_model.merge_and_unload() if adapter else model
         with _writing(model_folder, source) as folder:
             merged.to(dtype).save_pretrained(folder)
 
 
-def _round_to_nf4(model: Any, source: ModelSource) -> str:
+def _round_to_nf4(model: Any, source: ModelSource, dtype: torch.dtype) -> str:
     """Give `model` the values that quantising leaves, and return the quantised model's fingerprint."""
-    quantised = load_base(source, torch.float32, _CPU)
+    quantised = load_base(source, dtype, _CPU)
     for name, layer in quantised_layers(quantised).items():
         target, weight = model.get_submodule(name), dequantised_weight(layer)
         target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)

@@ -29,6 +29,7 @@ def head_scores(model: Any, states: Tensor, targets: Tensor, temperature: float,
         logits = linear(states, weight, None if head.bias is None else head.bias[start : start + width])
         return _summary(_transformed(logits, config), targets - start, temperature, with_entropy)
 
+    states = states.float()  # so that the slices' gradients add up in float32
     summaries = [
         checkpoint(summarise, states, weight, index * width, use_reentrant=False, preserve_rng_state=False)
         for index, weight in enumerate(head.weight.split(width))

@@ -58,7 +58,12 @@ class Policy(nn.Module):
         # Left in their stored dtype, the weights are one file mapping that all ranks share until each takes its shards.
         mapped = mesh is not None and not self.source.quantization
         self.model = load_base(self.source, None if mapped else dtype, torch.device("cpu") if mapped else device)
-        self.fingerprint = fingerprint(self.model)
+        # All that export needs to rebuild the weights that do not train.
+        self.origin = {
+            "source": self.source.to_dict(),
+            "dtype": str(dtype).removeprefix("torch."),
+            "fingerprint": fingerprint(self.model),
+        }
         if fast_path and device.type == "cpu":
             speed_up_linear_layers(self.model)
 
@@ -78,6 +83,14 @@ class Policy(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Always in eval mode: with dropout, one set of weights would give different log-probabilities each time."""
         return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move as asked, but never round the buffers: `bf16-true` would ruin the rotary frequencies."""
+        buffers = [(m, name, buffer) for m in self.modules() for name, buffer in m.named_buffers(recurse=False)]
+        super()._apply(fn, recurse)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.to(getattr(module, name).device))
+        return self
 
     def forward(self, batch: Sequence[Branches], temperature: float = 1.0, with_entropy: bool = False) -> Tensor:
         """`[completion tokens, 2]`: each token's log-probability and, if asked for, the entropy there."""

@@ -58,7 +58,7 @@ def _numerical_obstacle(model: Any, example: Branches) -> str | None:
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (loud,)):
         expected_loud = model(input_ids=tokens[:1, None], use_cache=False).logits.float()
 
-    tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
+    tolerance = 0.05 if model.dtype != torch.float32 else 1e-4 if expected.is_cpu else 5e-3  # a GPU may use TF32
     for name, states, logits in [
         ("packed pass", packed_states(model, [example]), expected),
         ("decoding", torch.stack(decoded, dim=1).flatten(0, 1), expected),

@@ -10,6 +10,9 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTr
 from transformers.utils import find_adapter_config_file
 
 from rlreason.errors import RLReasonError, import_extra, require
+from rlreason.imports import import_bitsandbytes
+
+ADAPTER_NOTE = "rlreason.json"  # beside an adapter: whether it was trained on a quantised base
 
 
 @dataclass
@@ -99,10 +102,17 @@ class ModelSource:
             not getattr(self.config, "quantization_config", None),
             f"'{self.base_name}' is stored quantised. Name the original model and add --model.quantization nf4.",
         )
-        if self.has_adapter:
+        require(self.quantization in (None, "nf4"), f"model.quantization is nf4 or null, not {self.quantization}.")
+        if self.has_adapter or self.quantization:
+            import_bitsandbytes()  # before peft does
             import_extra("peft", "lora")
-        if self.quantization:
-            import_extra("bitsandbytes", "lora")
+        if self.is_adapter:
+            rank = import_extra("peft", "lora").PeftConfig.from_pretrained(self.name).r
+            require(
+                not self.lora or self.lora.rank == rank, f"'{self.name}' has rank {rank}. Set it as model.lora.rank."
+            )
+            if (note := Path(self.name, ADAPTER_NOTE)).exists():
+                self.quantization = self.quantization or json.loads(note.read_text())["quantization"]
 
 
 def _absolute(name: str) -> str:

@@ -1,6 +1,7 @@
 """Calling a user's reward function the way TRL does, and tracing its faults to a row."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import itertools
@@ -70,9 +71,12 @@ class Caller:
 
     def _call(self, reward: Reward, completions: Sequence[Completion]) -> Any:
         arguments = self._arguments(completions) | reward.options
+        fresh = {"completions", "completion_ids", *reward.options}
+        from_data = {name for name, value in arguments.items() if isinstance(value, list) and name not in fresh}
         if (accepted := keywords(reward.function)) is not None:
             arguments = {name: value for name, value in arguments.items() if name in accepted}
-        result = reward.function(**arguments)
+        rows = {name: [_own_copy(cell) for cell in column] for name, column in arguments.items() if name in from_data}
+        result = reward.function(**arguments | rows)
         if inspect.iscoroutine(result):
             result = asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
         return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result
@@ -125,3 +129,8 @@ def _not_logged(*args: Any, **kwargs: Any) -> None:
     warnings.warn(
         "log_extra and log_metric record nothing here. To log a value, make it a reward of weight 0.", stacklevel=1
     )
+
+
+def _own_copy(cell: Any) -> Any:
+    """A function may change its arguments, which must not change the data set."""
+    return copy.deepcopy(cell) if isinstance(cell, list | dict) else cell
