@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--data", help="GSM8K's train.jsonl; by default it comes from the hub")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1, help="of each run; the last is the one reported")
+    parser.add_argument("--micro_batch_tokens", type=int, default=720, help="ours; the default holds one group")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--alone", action="store_true", help="leave TRL out, for tuning")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for the small models")
@@ -78,7 +79,7 @@ def gsm8k_jobs(settings: argparse.Namespace, name: str) -> tuple[Job, Job]:
     )
     job = {"model": settings.model, "rows": [{"prompt": prompt} for prompt in prompts[:count]], "prompts": count}
     job |= {"new_tokens": new_tokens, "steps": settings.steps, "qlora": name == "qlora", "bf16": settings.bf16}
-    return job | {"trainer": "rlreason", "micro_batch": 720}, job | {"trainer": "trl", "micro_batch": micro_batch}
+    return job | {"trainer": "rlreason", "micro_batch": settings.micro_batch_tokens}, job | {"trainer": "trl", "micro_batch": micro_batch}
 
 
 def compare(pairs: list[tuple[Job, Job]]) -> None:
