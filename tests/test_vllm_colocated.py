@@ -77,7 +77,6 @@ def test_a_skipped_sync_stops_the_run_with_a_checkpoint(tiny, tmp_path):
     sampler = Forgetful()
     with pytest.raises(SamplerError, match="stale or wrong weights"):
         fit(text_model(tiny), tmp_path, steps=4, sampler=sampler, learning_rate=1e-2, callbacks=[Checkpoints()])
-    sampler.stop()
     assert (tmp_path / "checkpoints" / "step=000002.ckpt").exists()
 
 
