@@ -1,7 +1,11 @@
-# Overlay: DMPO by KL on whole completions' probabilities, which keeps many good solutions where the paper's term keeps one.
+# Overlay: DMPO set to keep several good solutions, where the paper's setting keeps one.
 advantage:
   class_path: dmpo
-  init_args: {divergence: kl, logprobs: sum, weight: 1.0}  # more weight gives more variety and a lower mean reward
+  init_args:
+    estimator: reinforce  # GRPO magnifies the small gaps between good solutions until only the best is left
+    divergence: kl
+    logprobs: sum
+    weight: 0.25  # more gives more variety and a lower mean reward
 model:
   loss:
-    aggregation: sequence_sum  # so that both terms grow alike with a completion's length
+    aggregation: sequence_sum  # so that neither term is divided by the completions' length

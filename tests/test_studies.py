@@ -8,8 +8,8 @@ import torch
 from scipy import integrate, stats
 from support import assert_same, fit, plain_model, plain_scores, scattered, write_rows
 
-from rlreason.callbacks import DMPO, GRPO
-from rlreason.commands.parsing import read_config
+from rlreason.callbacks import DMPO, GRPO, Reinforce
+from rlreason.commands.train import CLI
 from rlreason.errors import RLReasonError
 
 
@@ -51,12 +51,11 @@ def test_the_closed_form_of_the_second_moment_equals_quadrature(script):
 
 
 def test_the_shipped_overlay_is_the_setting_that_was_studied(script):
-    studied, shipped = script("study_collapse").method("dmpo_diverse"), read_config("dmpo_diverse")
-    options = [
-        vars(dmpo) | {"estimator": None} for dmpo in (studied.advantage, DMPO(**shipped["advantage"]["init_args"]))
-    ]
-    assert options[0] == options[1]
-    assert shipped["model"] == {"loss": {"aggregation": studied.model["loss"].aggregation}}
+    studied, shipped = script("study_collapse").method("dmpo_diverse"), CLI(["--config", "dmpo_diverse"])
+    dmpo = shipped.config_init.advantage
+    assert type(dmpo.estimator) is type(studied.advantage.estimator) is Reinforce
+    assert vars(dmpo) | {"estimator": None} == vars(studied.advantage) | {"estimator": None}
+    assert shipped.model.loss == studied.model["loss"]
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
