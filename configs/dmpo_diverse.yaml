@@ -5,6 +5,8 @@ advantage:
     estimator: reinforce  # GRPO magnifies the small gaps between good solutions until only the best is left
     divergence: kl
     logprobs: sum
+    target: rewards  # these two are the defaults, which a recipe may have changed
+    skip_tied_groups: false
     weight: 0.25  # more gives more variety and a lower mean reward
 model:
   loss:
