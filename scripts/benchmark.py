@@ -57,8 +57,10 @@ def main() -> None:
             ours, theirs = gsm8k_jobs(settings, "short")
             seconds = run(ours)["step"]
             for option, changes in TRL_OPTIONS.items():
-                figures = run(theirs | changes, may_fail=True)
-                print(option, f"{figures['step']:.1f} s, {figures['step'] / seconds:.2f}x ours" if figures else "fails")
+                patience = 15 + 10 * seconds
+                figures = run(theirs | changes, patience)
+                result = figures and f"{figures['step']:.1f} s, {figures['step'] / seconds:.2f} times ours"
+                print(f"{option}: {result or f'failed, or had not ended after {patience:.0f} s'}")
         else:
             ours, theirs = gsm8k_jobs(settings, name)
             compare([(run(ours), {} if settings.alone else run(theirs)) for _ in range(settings.pairs)])
@@ -131,13 +133,17 @@ def scaling(folder: Path) -> None:
         )
 
 
-def run(job: Job, may_fail: bool = False) -> Job:
+def run(job: Job, patience: float | None = None) -> Job:
+    """With `patience`, a run that fails or takes more seconds than that gives no figures."""
     with tempfile.NamedTemporaryFile("r") as figures:
         command = [sys.executable, Path(__file__).with_name("benchmark_worker.py"), figures.name]
-        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
+        try:
+            done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True, timeout=patience)
+        except subprocess.TimeoutExpired:
+            return {}
         if done.returncode:
             print(done.stderr[-2000:], file=sys.stderr)
-            return {} if may_fail else sys.exit(f"The {job['trainer']} run failed.")
+            return {} if patience else sys.exit(f"The {job['trainer']} run failed.")
         return json.load(figures)
 
 
