@@ -17,8 +17,7 @@ _SMALLEST_WEIGHT = 2**16  # below this, the call's overhead outweighs the gain
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    suits = _PREFER_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
-    if not suits or torch.is_autocast_enabled("cpu"):
+    if not _suits_onednn(weight):
         return nn.functional.linear(inputs, weight, bias)
     outputs = (OneDNNProduct.apply if torch.is_grad_enabled() else _product)(inputs, weight)
     return outputs if bias is None else outputs + bias
@@ -31,16 +30,28 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 
 @contextmanager
-def dequantised_once(model: nn.Module) -> Iterator[None]:
-    """For a decoding loop. On a CPU, bitsandbytes unpacks each weight again for each token; on a GPU it need not."""
-    layers = [layer for layer in quantised_layers(model).values() if layer.weight.is_cpu]
-    for layer in layers:
-        layer.forward = partial(linear, weight=dequantised_weight(layer), bias=layer.bias)
+def prepared_once(model: nn.Module) -> Iterator[None]:
+    """For a decoding loop. On a CPU, bitsandbytes would unpack each weight for each token, and oneDNN rearrange it.
+
+    Of the unquantised weights only those that train are copied, into the room that their gradients take later.
+    """
+    quantised = {layer for layer in quantised_layers(model).values() if layer.weight.is_cpu}
+    trained = {m for m in model.modules() if type(m) is nn.Linear and m.weight.requires_grad and "forward" in vars(m)}
+    originals = {layer: layer.forward for layer in quantised | trained}
     try:
+        for layer in originals:
+            weight = dequantised_weight(layer) if layer in quantised else layer.weight.detach()
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if _suits_onednn(weight) else weight
+            layer.forward = partial(linear, weight=weight, bias=layer.bias)
         yield
     finally:
-        for layer in layers:
-            del layer.forward
+        for layer, forward in originals.items():
+            layer.forward = forward
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    suits = _PREFER_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
+    return suits and not torch.is_autocast_enabled("cpu")
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

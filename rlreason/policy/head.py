@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rlreason.policy.cpu_linear import linear
 
@@ -17,24 +16,10 @@ def head_logits(model: Any, states: Tensor) -> Tensor:
 
 
 def head_scores(model: Any, states: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
-    """`[tokens, 2]`: each target's log-probability and, if asked for, the entropy there (otherwise 0).
-
-    A slice's logits are dropped at once and recomputed for the backward pass, so `[tokens, vocabulary]` never exists.
-    Slicing the vocabulary, not the tokens, means that each row of the weight's gradient is written once.
-    """
-    head, config = model.get_output_embeddings(), model.config.get_text_config()
-    width = max((_CPU_LOGITS if states.is_cpu else _GPU_LOGITS) // len(states), _NARROWEST_SLICE)
-
-    def summarise(states: Tensor, weight: Tensor, start: int) -> Tensor:
-        logits = linear(states, weight, None if head.bias is None else head.bias[start : start + width])
-        return _summary(_transformed(logits, config), targets - start, temperature, with_entropy)
-
-    states = states.float()  # so that the slices' gradients add up in float32
-    summaries = [
-        checkpoint(summarise, states, weight, index * width, use_reentrant=False, preserve_rng_state=False)
-        for index, weight in enumerate(head.weight.split(width))
-    ]
-    return _combined(torch.stack(summaries), with_entropy)
+    """`[tokens, 2]`: each target's log-probability and, if asked for, the entropy there (otherwise 0)."""
+    head, config, device = model.get_output_embeddings(), model.config.get_text_config(), states.device.type
+    states = states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
+    return _SlicedHead.apply(states, head.weight, head.bias, targets, config, temperature, with_entropy)
 
 
 def logit_scores(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
@@ -42,15 +27,73 @@ def logit_scores(logits: Tensor, targets: Tensor, temperature: float, with_entro
     return _combined(_summary(logits.float(), targets, temperature, with_entropy)[None], with_entropy)
 
 
-def _transformed(logits: Tensor, config: Any) -> Tensor:
-    """With the scaling or soft cap that the model's own `forward` applies after its output layer."""
-    logits = logits.float()
+class _SlicedHead(torch.autograd.Function):
+    """A slice's logits are dropped at once and recomputed for the backward pass: `[tokens, vocabulary]` never exists.
+
+    Slicing the vocabulary, not the tokens, means that each row of the weight's gradient is written once. The backward
+    pass is written out so that it can work in place.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *options: Any
+    ) -> Tensor:
+        config, temperature, with_entropy = ctx.options = options
+        slices = _slices(states, weight)
+        summaries = states.new_empty(len(slices), 3, len(states), dtype=torch.float32)
+        for summary, rows in zip(summaries, slices, strict=True):
+            logits = _transformed(_product(states, weight, bias, rows), config)
+            summary[:] = _summary(logits, targets - rows.start, temperature, with_entropy)
+        scores = _combined(summaries, with_entropy)
+        ctx.save_for_backward(states, weight, bias, targets, summaries[:, 0].logsumexp(dim=0), scores)
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, by_scores: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias, targets, mass, scores = ctx.saved_tensors
+        config, temperature, with_entropy = ctx.options
+        scale, cap = _scale_and_cap(config)
+        by_logprob, by_entropy = (by_scores * (scale / temperature)).split(1, dim=1)
+        by_states = torch.zeros_like(states, dtype=torch.float32)
+        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for rows in _slices(states, weight):
+            logits = _transformed(_product(states, weight, bias, rows), config)
+            slope = 1 - (logits / cap).square() if cap else None
+            logprobs = (logits if temperature == 1 else logits.div_(temperature)).sub_(mass[:, None])
+            # By a logit of probability p: log p(target) has the slope [is the target] - p, and H has -p (log p + H).
+            factor = by_logprob + by_entropy * (logprobs + scores[:, 1:]) if with_entropy else by_logprob
+            places = targets[:, None] - rows.start
+            nearest = places.clamp(0, logits.size(-1) - 1)
+            by_logits = logprobs.exp_().mul_(-factor).scatter_add_(1, nearest, by_logprob.where(nearest == places, 0))
+            by_logits = (by_logits if slope is None else by_logits.mul_(slope)).to(states.dtype)
+            by_states += linear(by_logits, weight[rows].to(states.dtype).T)
+            if by_weight is not None:
+                by_weight[rows] = linear(by_logits.T, states.T)
+            if by_bias is not None:
+                by_bias[rows] = by_logits.sum(dim=0)
+        return by_states, by_weight, by_bias, None, None, None, None
+
+
+def _slices(states: Tensor, weight: Tensor) -> list[slice]:
+    width = max((_CPU_LOGITS if states.is_cpu else _GPU_LOGITS) // len(states), _NARROWEST_SLICE)
+    return [slice(start, start + width) for start in range(0, len(weight), width)]
+
+
+def _product(states: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
+    return linear(states, weight[rows].to(states.dtype), None if bias is None else bias[rows].to(states.dtype))
+
+
+def _scale_and_cap(config: Any) -> tuple[float, float | None]:
+    """What the model's own `forward` applies after its output layer."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    if scale != 1:
-        logits = logits * scale
-    if cap := getattr(config, "final_logit_softcapping", None):
-        logits = (logits / cap).tanh() * cap
-    return logits
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def _transformed(logits: Tensor, config: Any) -> Tensor:
+    scale, cap = _scale_and_cap(config)
+    logits = logits.float() if scale == 1 else logits.float() * scale
+    return (logits / cap).tanh() * cap if cap else logits
 
 
 def _summary(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:

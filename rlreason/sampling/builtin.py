@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from rlreason.distributed import whole_weights
 from rlreason.errors import require
-from rlreason.policy.cpu_linear import dequantised_once
+from rlreason.policy.cpu_linear import prepared_once
 from rlreason.policy.head import head_logits
 from rlreason.policy.passes import Branches, Decoder, model_inputs
 from rlreason.rollout import Prompt, Sample
@@ -36,8 +36,8 @@ class BuiltinSampler(Sampler):
             torch.inference_mode(False),  # FSDP cannot gather into inference tensors
             torch.no_grad(),
             whole_weights(self.policy),
-            dequantised_once(self.policy.model),
             self.policy.autocast(),
+            prepared_once(self.policy.model),
         ):
             yield
 

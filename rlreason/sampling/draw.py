@@ -49,10 +49,10 @@ def _gumbel_max(logprobs: Tensor, seeds: Tensor, position: int) -> Tensor:
     moves the boundaries of all the unlikely ones, so the samples would depend on the batch.
     """
     width = math.isqrt(logprobs.size(-1) - 1) + 1
-    blocks = pad(logprobs, (0, width * width - logprobs.size(-1)), value=-torch.inf).unflatten(-1, (width, width))
+    blocks = pad(logprobs, (0, width * width - logprobs.size(-1)), value=-torch.inf).exp_().view(-1, width, width)
     block_noise, token_noise = _gumbel(seeds, position, 2 * width).chunk(2, dim=-1)
-    block = (blocks.logsumexp(dim=-1) + block_noise).argmax(dim=-1)
-    within = (blocks[torch.arange(len(blocks), device=block.device), block] + token_noise).argmax(dim=-1)
+    block = (blocks.sum(dim=-1).log() + block_noise).argmax(dim=-1)
+    within = (blocks[torch.arange(len(blocks), device=block.device), block].log() + token_noise).argmax(dim=-1)
     return block * width + within
 
 
