@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from support import Scripted, assert_same, coin, fit, plain_model, plain_scores, scattered
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlreason import PolicyLoss
@@ -214,6 +215,36 @@ def test_a_large_vocabulary_is_scored_exactly_and_never_whole(tiny):
     assert_same(*({name: w.grad for name, w in each.named_parameters()} for each in (policy.model, model)), 2e-5)
 
 
+@pytest.mark.parametrize("kind", ["granite", "cohere", "biased"])
+def test_a_sliced_head_with_a_scale_or_a_bias_has_the_plain_gradients(tiny, kind):
+    folder = tiny("llama" if kind == "biased" else kind, vocab_size=3000)
+    policy, model = load(folder), plain_model(folder)
+    for each in (policy.model, model) * (kind == "biased"):
+        each.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, 3000))
+    completion = torch.randint(3000, (900,), generator=torch.Generator().manual_seed(0)).tolist()
+    weights = torch.linspace(-1, 2, 1800).view(900, 2)
+    (policy([Branches([5, 6], [completion])], 1.3, with_entropy=True) * weights).sum().backward()
+    (torch.stack(plain_scores(model, [5, 6], completion, 1.3), dim=-1) * weights).sum().backward()
+    assert_same(*({name: w.grad for name, w in each.named_parameters()} for each in (policy.model, model)), 2e-5)
+
+
+def test_a_gated_layers_cheap_activations_are_not_kept_for_the_backward_pass(tiny):
+    policy, storages = load(tiny()), {}
+    mlp = policy.model.model.layers[0].mlp
+
+    def watch(name, tensor):
+        storages[name] = StorageWeakRef(tensor.untyped_storage())
+
+    mlp.gate_proj.register_forward_hook(lambda _, args, output: watch("normalised", args[0]) or watch("gate", output))
+    mlp.act_fn.register_forward_hook(lambda _, args, output: watch("activated", output))
+    mlp.down_proj.register_forward_pre_hook(lambda _, args: watch("product", args[0]))
+    scores = policy([Branches([5, 6], [[7, 8, 9]])])
+    assert len(storages) == 4
+    assert [name for name, storage in storages.items() if not storage.expired()] == ["gate"]
+    scores.sum().backward()
+    assert storages["gate"].expired()
+
+
 def test_attention_masks_stay_small_however_long_the_row():
     layout = PackedGroups([(100, [4000] * 4 + [50] * 64)], torch.device("cpu"))
     assert max(mask.numel() for mask in layout.masks if mask is not None) <= 256 * 356
@@ -263,3 +294,10 @@ def test_onednn_products_equal_torchs_own():
 def test_layers_wide_enough_for_onednn_give_the_plain_gradients(tiny, tmp_path):
     wide = tiny("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.03)
     assert_plain(fit(wide, tmp_path, GRPO(), **SGD), wide, PolicyLoss())
+
+
+def test_wide_layers_decode_with_each_steps_own_weights(tiny, tmp_path):
+    wide = tiny("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.03)
+    run = fit(wide, tmp_path, GRPO(), steps=3, **SGD)
+    assert len(run.rollouts) == 3
+    assert all(rollout.metrics["sampler/logprob_gap"] < 1e-5 for rollout in run.rollouts)

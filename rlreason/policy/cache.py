@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlreason.policy.attention import PackedGroups
 
-_FIRST_CAPACITY = 64
+_FIRST_CAPACITY = 16
 
 
 @dataclass

@@ -37,7 +37,7 @@ def prepared_once(model: nn.Module) -> Iterator[None]:
     """
     quantised = {layer for layer in quantised_layers(model).values() if layer.weight.is_cpu}
     trained = {m for m in model.modules() if type(m) is nn.Linear and m.weight.requires_grad and "forward" in vars(m)}
-    originals = {layer: layer.forward for layer in quantised | trained}
+    originals: dict[Any, Any] = {layer: layer.forward for layer in quantised | trained}
     try:
         for layer in originals:
             weight = dequantised_weight(layer) if layer in quantised else layer.weight.detach()

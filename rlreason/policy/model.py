@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from rlreason.policy.head import head_scores, logit_scores
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
 from rlreason.policy.passes import Branches, packed_states, plain_logits
 from rlreason.policy.probe import enable_fast_path
+from rlreason.policy.recompute import recomputing_cheap_activations
 from rlreason.problem import Problem
 
 logger = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class Policy(nn.Module):
                 weight.requires_grad_(False)
         self.adapter = Adapter(self.model, self.source, keep_initial_adapter) if self.source.has_adapter else None
         self.fast = fast_path and self._try_fast_path(announce=not frozen)
+        self._saving = recomputing_cheap_activations if self.fast and not activation_checkpointing else nullcontext
         if activation_checkpointing:
             for block in decoder_blocks(self.model):
                 block.forward = partial(_checkpointed, block.forward)
@@ -98,7 +100,7 @@ class Policy(nn.Module):
             return torch.zeros(0, 2, device=self.device)
         tokens = [token for branches in batch for completion in branches.completions for token in completion]
         wanted = torch.tensor(tokens, device=self.device), temperature, with_entropy
-        with self.autocast():
+        with self.autocast(), self._saving():
             if self.fast:
                 scores = head_scores(self.model, packed_states(self.model, batch), *wanted)
             else:
