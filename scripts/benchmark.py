@@ -81,10 +81,8 @@ def gsm8k_jobs(settings: argparse.Namespace, name: str) -> tuple[Job, Job]:
     )
     job = {"model": settings.model, "rows": [{"prompt": prompt} for prompt in prompts[:count]], "prompts": count}
     job |= {"new_tokens": new_tokens, "steps": settings.steps, "qlora": name == "qlora", "bf16": settings.bf16}
-    return job | {"trainer": "rlreason", "micro_batch": settings.micro_batch_tokens}, job | {
-        "trainer": "trl",
-        "micro_batch": micro_batch,
-    }
+    ours = job | {"trainer": "rlreason", "micro_batch": settings.micro_batch_tokens}
+    return ours, job | {"trainer": "trl", "micro_batch": micro_batch}
 
 
 def compare(pairs: list[tuple[Job, Job]]) -> None:
