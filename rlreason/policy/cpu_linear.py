@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlreason.policy.loading import dequantised_weight, quantised_layers
 
-# On AMD processors oneDNN multiplies float32 twice as fast as torch's default, MKL.
+# On AMD processors oneDNN multiplies float32 up to twice as fast as torch's default, MKL.
 _PROCESSOR = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _PROCESSOR
 _SMALLEST_WEIGHT = 2**16  # below this, the call's overhead outweighs the gain
