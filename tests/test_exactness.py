@@ -17,6 +17,7 @@ from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import Branches
 from rlreason.policy.source import ModelSource
+from rlreason.sampling import BuiltinSampler
 
 FAST = ["llama", "qwen2", "qwen3", "gpt2", "soft_capped", "granite", "cohere"]
 PLAIN = ["gemma", "mamba"]
@@ -301,3 +302,20 @@ def test_wide_layers_decode_with_each_steps_own_weights(tiny, tmp_path):
     run = fit(wide, tmp_path, GRPO(), steps=3, **SGD)
     assert len(run.rollouts) == 3
     assert all(rollout.metrics["sampler/logprob_gap"] < 1e-5 for rollout in run.rollouts)
+
+
+def test_a_decoding_loop_in_bfloat16_casts_a_wide_weight_once(tiny):
+    class Casts(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.ops.aten._to_copy.default and args[0].shape == layer.weight.shape
+            return function(*args, **kwargs or {})
+
+    sampler = BuiltinSampler()
+    sampler.policy = load(tiny("qwen2", hidden_size=256, intermediate_size=256), precision="bf16-mixed")
+    layer = sampler.policy.model.model.layers[0].mlp.up_proj
+    with sampler.serving(weights_changed=True), Casts() as casts:
+        for _ in range(3):
+            layer(torch.ones(1, 256))
+    assert casts.count == 1

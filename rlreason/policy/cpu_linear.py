@@ -36,7 +36,8 @@ def prepared_once(model: nn.Module) -> Iterator[None]:
     Of the unquantised weights only those that train are copied, into the room that their gradients take later.
     """
     quantised = {layer for layer in quantised_layers(model).values() if layer.weight.is_cpu}
-    trained = {m for m in model.modules() if type(m) is nn.Linear and m.weight.requires_grad and "forward" in vars(m)}
+    sped_up = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" in vars(layer)]
+    trained = {layer for layer in sped_up if layer.weight.requires_grad and _suits_onednn(layer.weight)}
     originals: dict[Any, Any] = {layer: layer.forward for layer in quantised | trained}
     try:
         for layer in originals:
