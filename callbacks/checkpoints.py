@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from rlreason.checkpoint import partial_path, publish, remove
-from rlreason.distributed import on_rank_zero, summed
 from rlreason.errors import RLReasonError, require
+from rlreason.runtime.checkpoint import partial_path, publish, remove
+from rlreason.runtime.distributed import on_rank_zero, summed
 
 logger = logging.getLogger(__name__)
 

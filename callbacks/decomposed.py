@@ -11,7 +11,8 @@ class Decomposed(AdvantageWrapper):
     """Advantage decomposition (Xiao, Zhang and Cao, arXiv 2506.02864).
 
     The estimator runs on each reward alone, with that reward's range, and `A` is the weighted mean of the results.
-    A reward that is equal within a group, or does not apply, adds 0 there.
+    A reward that is equal within a group, or does not apply, adds 0 there. An estimator with state is called
+    once for each reward, and tells them apart by `rewards.names`.
 
     Args:
         estimator: The estimator to run on each reward; BNPO by default.

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from rlreason.distributed import on_rank_zero
 from rlreason.errors import require
 from rlreason.policy.export import export_weights
+from rlreason.runtime.distributed import on_rank_zero
 
 logger = logging.getLogger(__name__)
 

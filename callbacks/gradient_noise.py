@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlreason.callbacks.training_metrics import log_metrics
 from rlreason.errors import require
-from rlreason.optimization import total_norm
+from rlreason.learn.optimization import total_norm
 
 
 class GradientNoise(Callback):

@@ -1,8 +1,11 @@
 """The base class of algorithms."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any, final
 
 import torch
 from lightning.pytorch import Callback
@@ -58,7 +61,10 @@ class AdvantageCallback(Callback, ABC):
 
 
 class AdvantageWrapper(AdvantageCallback):
-    """An algorithm built around another. Whatever it does not override comes from the inner one."""
+    """An algorithm built around another. Whatever it does not override goes to the inner one, Lightning's hooks too.
+
+    To pass on a hook that you override, call `super()` in it. The inner one's state is saved in either case.
+    """
 
     def __init__(self, estimator: AdvantageCallback) -> None:
         self.estimator = estimator
@@ -80,6 +86,67 @@ class AdvantageWrapper(AdvantageCallback):
 
     def group_loss(self, mean_logprobs: Tensor, rewards: Rewards) -> Tensor:
         return self.estimator.group_loss(mean_logprobs, rewards)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.estimator.state_dict()
+        return {self.estimator.state_key: state} if state else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state := state_dict.get(self.estimator.state_key):
+            self.estimator.load_state_dict(state)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("log", "log_dict"):  # the Trainer gives these to its callbacks
+            setattr(self.estimator, name, value)
+
+
+def _passed_on(hook: str) -> Callable[..., None]:
+    def pass_on(self: AdvantageWrapper, *args: Any, **kwargs: Any) -> None:
+        getattr(self.estimator, hook)(*args, **kwargs)
+
+    return pass_on
+
+
+for _hook in vars(Callback):
+    if _hook.startswith("on_") or _hook in ("setup", "teardown"):
+        setattr(AdvantageWrapper, _hook, _passed_on(_hook))
+
+
+def _inner_estimators(advantage: AdvantageCallback) -> dict[str, AdvantageCallback]:
+    """Those inside `advantage`, from the outside in, by the path that leads to each."""
+    found, path = {}, advantage.state_key
+    while isinstance(advantage, AdvantageWrapper):
+        advantage = advantage.estimator
+        path = f"{path}/{advantage.state_key}"
+        found[path] = advantage
+    return found
+
+
+def inner_states(advantage: AdvantageCallback) -> dict[str, dict[str, Any]]:
+    """Asked for one by one, because a wrapper with a `state_dict` of its own may leave them out."""
+    return {path: inner.state_dict() for path, inner in _inner_estimators(advantage).items()}
+
+
+def load_inner_states(advantage: AdvantageCallback, states: dict[str, dict[str, Any]]) -> None:
+    for path, inner in _inner_estimators(advantage).items():
+        if states.get(path):
+            inner.load_state_dict(states[path])
+        elif path not in states and inner.state_dict() and not isinstance(inner, AdvantageWrapper):
+            warnings.warn(f"The checkpoint has no state for the estimator {path}, which starts afresh.", stacklevel=1)
+
+
+@contextmanager
+def state_kept(advantage: AdvantageCallback) -> Iterator[None]:
+    """What the estimators learn inside this is forgotten."""
+    estimators = [advantage, *_inner_estimators(advantage).values()]
+    states = deepcopy([estimator.state_dict() for estimator in estimators])
+    try:
+        yield
+    finally:
+        for estimator, state in zip(estimators, states, strict=True):
+            if state:
+                estimator.load_state_dict(state)
 
 
 def the_advantage(callbacks: Sequence[Callback]) -> AdvantageCallback:

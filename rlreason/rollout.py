@@ -18,7 +18,9 @@ from rlreason.problem import Judgement, Problem
 
 @dataclass
 class Prompt:
-    token_ids: list[int]
+    """A problem as the model reads it."""
+
+    token_ids: list[int]  # with the chat template applied
     prefill: str = ""  # the text that the chat template puts after the last message
     images: Sequence[Callable[[], Any]] = ()  # each gives a PIL image
     text: str = ""  # before tokenising, with one placeholder for each image
@@ -26,6 +28,8 @@ class Prompt:
 
 @dataclass
 class Sample:
+    """A completion as a sampler returns it: tokens. Rewards see it as a `Completion`, with its text and problem."""
+
     token_ids: list[int]  # [T], as sampled, with the stop token
     logprobs: list[float]  # [T], the sampler's own, at the sampling temperature
     truncated: bool  # it reached the length limit without a stop token
@@ -44,7 +48,10 @@ class Group:
 
 @dataclass
 class Rewards:
-    """All that an estimator sees of a step. Tensors are float64; NaN marks a reward that does not apply."""
+    """All that an estimator sees of a step: the values that each `Reward`, which is one function, has given.
+
+    Tensors are float64. NaN marks a reward that does not apply.
+    """
 
     values: Tensor  # [P, G, K]
     names: list[str]  # [K]
@@ -97,15 +104,20 @@ class Rollout:
 
     groups: list[Group]  # [P]
     rewards: Rewards
-    advantages: Tensor = field(init=False)  # [P, G]
+    advantages: Tensor = field(default_factory=Tensor, kw_only=True)  # [P, G]
     metrics: dict[str, float] = field(default_factory=dict)  # what only the step itself can measure
 
     @cached_property
     def lengths(self) -> Tensor:
         """`[P, G]`: the tokens in each completion."""
-        return torch.tensor([[len(sample.token_ids) for sample in group.samples] for group in self.groups])
+        return completion_lengths(self.groups)
 
     @cached_property
     def truncated(self) -> Tensor:
         """`[P, G]`"""
         return torch.tensor([[sample.truncated for sample in group.samples] for group in self.groups])
+
+
+def completion_lengths(groups: Sequence[Group]) -> Tensor:
+    """`[P, G]`"""
+    return torch.tensor([[len(sample.token_ids) for sample in group.samples] for group in groups])

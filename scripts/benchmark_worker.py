@@ -86,13 +86,13 @@ def run_rlreason(job: Job, folder: str) -> dict[str, Any]:
 
     from rlreason import LoRA, ProblemData, ReasoningModule
     from rlreason import callbacks as ours
-    from rlreason.group_loss import GroupLoss
+    from rlreason.learn.update import Learner
 
     clock, spent = Clock(job), [0.0]
     advantage = ours.DMPO(ours.Decomposed()) if job.all_estimators else ours.GRPO()
     for owner, names in [
         (advantage, ["checked_advantages", "metrics"]),
-        (GroupLoss, ["__init__", "surrogate", "metrics"]),
+        (Learner, ["_group_loss"]),
     ]:
         for name in names:
             setattr(owner, name, _timed(getattr(owner, name), spent))

@@ -28,7 +28,7 @@ from study import (
 
 from rlreason.callbacks import DMPO, GRPO, Evaluation, Reinforce
 from rlreason.callbacks.training_metrics import log_metrics
-from rlreason.loss import PolicyLoss
+from rlreason.learn.loss import PolicyLoss
 from rlreason.metrics import best_of_k
 from rlreason.problem import Problem
 from rlreason.report import Run

@@ -13,12 +13,12 @@ from support import Scripted, assert_same, fit, plain_model, plain_scores
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import GRPO, Checkpoints, FinalModel
-from rlreason.checkpoint import newest_checkpoint, read_checkpoint
 from rlreason.cli import main
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.loading import dequantised_weight
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
+from rlreason.runtime.checkpoint import newest_checkpoint, read_checkpoint
 
 LORA = {"lora": LoRA(rank=4), "learning_rate": 1e-2}
 QLORA = LORA | {"quantization": "nf4"}

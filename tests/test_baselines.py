@@ -13,7 +13,7 @@ from rlreason import functional
 from rlreason.callbacks import GRPO, GradientNoise, Reinforce, ReinforcePlusPlus, ReMax
 from rlreason.cli import main
 from rlreason.commands.train import CLI
-from rlreason.loss import TokenScores
+from rlreason.learn.loss import TokenScores
 from rlreason.problem import Completion, Problem
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from jsonargparse import ArgumentParser
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 
 from rlreason.data.module import ProblemData
 from rlreason.errors import RLReasonError
@@ -161,8 +161,9 @@ class Recorder(LightningModule):
         self.weight = torch.nn.Parameter(torch.zeros(1))
         self.trained, self.validated = [], []
 
-    def training_step(self, problems_at):
-        self.trained += prompts(problems_at(1, self.global_step))
+    def training_step(self, batch):
+        assert batch.step == self.global_step and not callable(batch)
+        self.trained += prompts(batch.problems)
         return self.weight.sum()
 
     def validation_step(self, batch):
@@ -173,6 +174,7 @@ class Recorder(LightningModule):
 
 
 def fit(data, steps, ckpt_path=None):
+    seed_everything(1, verbose=False)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     schedule = {"val_check_interval": 3, "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
     trainer = Trainer(accelerator="cpu", precision="bf16-true", max_steps=steps, **quiet, **schedule)

@@ -16,8 +16,8 @@ import torch
 from distributed_scenarios import WEIGHTS, Scenarios, comparisons
 from support import assert_same, plain_model, read_lines, read_metrics, write_rows
 
-from rlreason.checkpoint import read_checkpoint
 from rlreason.cli import main
+from rlreason.runtime.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.multiprocess
 strategies = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -9,7 +9,7 @@ import torch
 
 from rlreason import RLReasonError, functional
 from rlreason.callbacks import BNPO, DMPO, GRPO, RLOO, Decomposed, Reinforce
-from rlreason.loss import PolicyLoss
+from rlreason.learn.loss import PolicyLoss
 from rlreason.rollout import Rewards
 
 # The outputs of the BNPO and DMPO authors' code, and of verl's for GRPO and RLOO, computed in float64.

@@ -8,7 +8,7 @@ import pytest
 
 from rlreason.tasks import generate_problems
 from rlreason.tasks.base import LEVELS
-from rlreason.tasks.graphs import Graph
+from rlreason.tasks.graph import Graph
 from rlreason.tasks.layout import lay_out
 
 GRAPH_TASKS = [

@@ -23,7 +23,7 @@ from rlreason.callbacks import (
     Watchdog,
     standard_callbacks,
 )
-from rlreason.loop import check_flags
+from rlreason.runtime.loop import check_flags
 
 KINDS = {
     "full": {},

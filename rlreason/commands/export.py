@@ -22,9 +22,9 @@ def export(options: list[str]) -> None:
 
     import torch
 
-    from rlreason.checkpoint import HEADER, find_checkpoint, read_checkpoint
     from rlreason.policy.export import export_weights
     from rlreason.policy.source import ModelSource
+    from rlreason.runtime.checkpoint import HEADER, find_checkpoint, read_checkpoint
 
     checkpoint = read_checkpoint(find_checkpoint(settings.checkpoint), weights_alone=True)
     origin, dtype = checkpoint[HEADER], getattr(torch, settings.dtype)

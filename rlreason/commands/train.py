@@ -18,16 +18,16 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
-from rlreason.checkpoint import find_checkpoint, newest_checkpoint, read_header
 from rlreason.commands.parsing import OneLineErrors, reason_behind
 from rlreason.data.module import ProblemData
 from rlreason.errors import RLReasonError, require, suggestion
 from rlreason.imports import import_object
-from rlreason.loop import check_flags
 from rlreason.module import ReasoningModule
+from rlreason.runtime.checkpoint import find_checkpoint, newest_checkpoint, read_header
+from rlreason.runtime.loop import check_flags
+from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import SAMPLERS, Sampler
 from rlreason.settings import read_config
-from rlreason.strategy import FSDP2Strategy
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,13 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 
+from rlreason.data.batch import TrainingBatch, batch_at
 from rlreason.data.columns import Columns, text_of
 from rlreason.data.sequences import concatenate, interleave, select
 from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
 from rlreason.errors import RLReasonError
 from rlreason.problem import Problem
+from rlreason.runtime.loop import global_seed
 
 __all__ = ["ProblemData", "ValidationBatch"]
 
@@ -184,15 +186,21 @@ class ProblemData(LightningDataModule):
             batch.append(parts[part][index])
         return batch
 
-    def train_dataloader(self) -> Iterable[Callable[..., list[Problem]]]:
-        """Yields `problems_at` for ever. The step calls it with the trainer's own count, which checkpoints restore."""
-        return itertools.repeat(self.problems_at)
+    def train_dataloader(self) -> Iterable[TrainingBatch]:
+        """One endless epoch. It counts on from the Trainer's step, which checkpoints restore."""
+        for step in itertools.count(self._step):
+            yield TrainingBatch(self.problems_at, global_seed(), step)
 
     def val_dataloader(self) -> Iterable[ValidationBatch]:
         return _ValidationBatches(self.val_sets) if self._val_sources else []  # to Lightning, a list of no loaders
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        return batch
+        """Problems stay on the host. Lightning may have started the loader before a checkpoint set the step."""
+        return batch_at(batch, global_seed(), self._step) if isinstance(batch, TrainingBatch) else batch
+
+    @property
+    def _step(self) -> int:
+        return self.trainer.global_step if self.trainer else 0
 
 
 def _lengths(problems: Sequence[Problem], count_tokens: TokenCounter) -> list[int]:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from rlreason.distributed import shard
 from rlreason.errors import import_extra, require
 from rlreason.policy.adapters import Adapter
 from rlreason.policy.cpu_linear import speed_up_linear_layers
@@ -21,13 +20,18 @@ from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, visi
 from rlreason.policy.passes import Branches, packed_states, plain_logits
 from rlreason.policy.probe import enable_fast_path
 from rlreason.policy.recompute import recomputing_cheap_activations
+from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
+from rlreason.runtime.distributed import shard, whole_weights
 
 logger = logging.getLogger(__name__)
 
 
 class Policy(nn.Module):
     """Loads the model of `encoder.source`, ready to train on `device`.
+
+    Samplers are handed one, and may use `model`, `tokenizer`, `stop_ids`, `source`, `device`, `compute_dtype`,
+    `inference` and `trained_weights`. The rest is not public.
 
     Args:
         encoder: The model's tokenizer, which also knows its source.
@@ -39,6 +43,11 @@ class Policy(nn.Module):
         frozen: Train nothing: this is the reference model.
         keep_initial_adapter: Hold a frozen copy of an adapter that was trained before, as the reference.
     """
+
+    model: Any
+    source: ModelSource
+    device: torch.device
+    compute_dtype: torch.dtype
 
     def __init__(
         self,
@@ -119,6 +128,22 @@ class Policy(nn.Module):
                 yield
         finally:
             torch.clear_autocast_cache()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Inside, `model` is whole, records no gradient and computes in the run's precision. All ranks must enter."""
+        # FSDP cannot gather into inference tensors.
+        with torch.inference_mode(False), torch.no_grad(), whole_weights(self), self.autocast():
+            yield
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.encoder.tokenizer
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a completion."""
+        return self.encoder.stop_ids
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """The weights that train, named as in `model`. Under FSDP these are shards."""

@@ -1,5 +1,8 @@
 """Samplers: what turns prompts into completions."""
 
+from rlreason.policy.model import Policy
+from rlreason.policy.source import ModelSource
+from rlreason.rollout import Prompt, Sample
 from rlreason.sampling.base import Sampler, SamplingSettings, ValidationSampling
 from rlreason.sampling.builtin import BuiltinSampler
 from rlreason.sampling.vllm_colocated import VLLMSampler
@@ -7,4 +10,15 @@ from rlreason.sampling.vllm_server import VLLMServerSampler
 
 SAMPLERS: dict[str, type] = {"builtin": BuiltinSampler, "vllm": VLLMSampler, "vllm_server": VLLMServerSampler}
 
-__all__ = ["BuiltinSampler", "Sampler", "SamplingSettings", "VLLMSampler", "VLLMServerSampler", "ValidationSampling"]
+__all__ = [
+    "BuiltinSampler",
+    "ModelSource",
+    "Policy",
+    "Prompt",
+    "Sample",
+    "Sampler",
+    "SamplingSettings",
+    "VLLMSampler",
+    "VLLMServerSampler",
+    "ValidationSampling",
+]

@@ -1,9 +1,10 @@
 """What the step asks of a sampler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import chain
 
 from rlreason.errors import require
 from rlreason.policy.model import Policy
@@ -56,7 +57,12 @@ class ValidationSampling:
 
 
 class Sampler(ABC):
-    """Every rank has one, and samples its own share of the step's prompts."""
+    """Turns prompts into completions. Every rank has one, for its own share of the step's prompts.
+
+    A subclass must define `sample`, and may override the other methods.
+    """
+
+    policy: Policy  # from `start` on
 
     def check(self, source: ModelSource) -> None:  # noqa: B027
         """Refuse what cannot work. Called before the model loads."""
@@ -65,9 +71,13 @@ class Sampler(ABC):
         """Called on all ranks, once the policy has its weights. `max_tokens` bounds a prompt with its completion."""
         self.policy = policy
 
-    @abstractmethod
     def serving(self, weights_changed: bool) -> AbstractContextManager[None]:
-        """Make the policy's current weights ready for `sample`. All ranks enter and leave this together."""
+        """Make the policy's current weights ready for `sample`. All ranks enter and leave this together.
+
+        By default `sample` may then call `self.policy.model`, under any strategy and precision. A sampler with its own
+        copy of the model overrides this, and fetches `self.policy.trained_weights()` if they have changed.
+        """
+        return self.policy.inference()
 
     @abstractmethod
     def sample(
@@ -77,3 +87,21 @@ class Sampler(ABC):
 
     def stop(self) -> None:  # noqa: B027
         """Free what `start` took."""
+
+
+def checked_samples(
+    sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], settings: SamplingSettings
+) -> list[list[Sample]]:
+    groups, name = sampler.sample(prompts, seeds, settings), f"{type(sampler).__name__}.sample"
+    groups = list(groups) if isinstance(groups, Iterable) else []
+    require(
+        [isinstance(group, Sized) and len(group) for group in groups] == [settings.count] * len(prompts),
+        f"{name} must return a list for each of the {len(prompts)} prompts, with {settings.count} samples in each.",
+    )
+    for sample in chain.from_iterable(groups):
+        require(isinstance(sample, Sample), f"{name} must return rlreason.sampling.Sample objects.")
+        require(
+            isinstance(sample.token_ids, Sequence) and 0 < len(sample.token_ids) == len(sample.logprobs),
+            f"{name} must give each sample a list of at least one token id, and one log-probability for each.",
+        )
+    return groups

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from rlreason.distributed import whole_weights
 from rlreason.errors import require
 from rlreason.policy.cpu_linear import prepared_once
 from rlreason.policy.head import head_logits
@@ -32,13 +31,7 @@ class BuiltinSampler(Sampler):
 
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
-        with (
-            torch.inference_mode(False),  # FSDP cannot gather into inference tensors
-            torch.no_grad(),
-            whole_weights(self.policy),
-            self.policy.autocast(),
-            prepared_once(self.policy.model),
-        ):
+        with self.policy.inference(), prepared_once(self.policy.model):
             yield
 
     def sample(

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from rlreason.distributed import gather, rank
 from rlreason.errors import RLReasonError, SamplerError, import_extra, require
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
+from rlreason.runtime.distributed import gather, rank
 from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.vllm_common import (
     Weights,

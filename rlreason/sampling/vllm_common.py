@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlreason.distributed import gather
 from rlreason.errors import SamplerError
 from rlreason.policy.model import Policy
 from rlreason.rollout import Prompt, Sample
+from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import SamplingSettings
 
 Weights = Iterator[tuple[str, Tensor]]

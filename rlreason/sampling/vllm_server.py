@@ -15,11 +15,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from rlreason.distributed import gather, on_rank_zero, rank
 from rlreason.errors import SamplerError, import_extra, require
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
+from rlreason.runtime.distributed import gather, on_rank_zero, rank
 from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.vllm_client import Client
 from rlreason.sampling.vllm_common import Weights, checked_sample, engine_prompt, sampling_params, send_weights

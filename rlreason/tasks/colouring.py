@@ -6,15 +6,8 @@ from random import Random
 from typing import Any
 
 from rlreason.tasks.base import Span, by_level
-from rlreason.tasks.graphs import (
-    COLOURING_VERTICES,
-    VISION_VERTICES,
-    Graph,
-    GraphTask,
-    neighbour_lists,
-    networkx,
-    random_edges,
-)
+from rlreason.tasks.graph import Graph, networkx
+from rlreason.tasks.graphs import COLOURING_VERTICES, VISION_VERTICES, GraphTask, neighbour_lists, random_edges
 from rlreason.tasks.solver import cp_model, search
 
 

@@ -8,14 +8,8 @@ from typing import Any
 from rlreason.tasks.answers import parse_rows
 from rlreason.tasks.base import Span, by_level
 from rlreason.tasks.fields import whole, wholes
-from rlreason.tasks.graphs import (
-    COLOURING_VERTICES,
-    VISION_VERTICES,
-    Graph,
-    GraphTask,
-    random_edges,
-    weight_table,
-)
+from rlreason.tasks.graph import Graph
+from rlreason.tasks.graphs import COLOURING_VERTICES, VISION_VERTICES, GraphTask, random_edges, weight_table
 from rlreason.tasks.solver import cp_model, search
 
 Sides = list[list[int]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlreason.errors import import_extra
-from rlreason.tasks.graphs import Graph
+from rlreason.tasks.graph import Graph
 from rlreason.tasks.layout import Style, lay_out, style_for
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlreason.errors import RLReasonError
-from rlreason.tasks.graphs import MAX_DRAWN, SMALL_PICTURE, Edge, Graph
+from rlreason.tasks.graph import MAX_DRAWN, SMALL_PICTURE, Edge, Graph
 
 ATTEMPTS, SWEEPS, CANDIDATES = 40, 8, 128
 MAX_EDGES = 80

@@ -11,17 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from rlreason.tasks.base import Span, by_level
 from rlreason.tasks.fields import wholes
-from rlreason.tasks.graphs import (
-    MAX_DRAWN,
-    SMALL_PICTURE,
-    VISION_VERTICES,
-    Graph,
-    GraphTask,
-    edge,
-    neighbour_lists,
-    random_edges,
-    weight_table,
-)
+from rlreason.tasks.graph import MAX_DRAWN, SMALL_PICTURE, Graph, edge
+from rlreason.tasks.graphs import VISION_VERTICES, GraphTask, neighbour_lists, random_edges, weight_table
 from rlreason.tasks.solver import cp_model, search
 
 if TYPE_CHECKING:

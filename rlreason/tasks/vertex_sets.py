@@ -5,14 +5,13 @@ from random import Random
 from typing import Any, ClassVar
 
 from rlreason.tasks.base import Span, by_level
+from rlreason.tasks.graph import Graph, networkx
 from rlreason.tasks.graphs import (
     VISION_DENSITY,
     VISION_VERTICES,
-    Graph,
     GraphTask,
     RandomGraphTask,
     neighbour_lists,
-    networkx,
     random_edges,
     weight_table,
 )

@@ -22,6 +22,7 @@ from rlreason.errors import RLReasonError, require
 
 FORMAT = 1
 HEADER = "rlreason"
+INNER_ESTIMATORS = "inner_estimators"  # the state of those inside a wrapper; a checkpoint may lack this key
 
 Checkpoint = dict[str, Any]
 

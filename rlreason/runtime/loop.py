@@ -1,17 +1,23 @@
 """Making Lightning's loop count rollouts, whatever the Trainer was given. All use of its inner state is here."""
 
 import math
+import os
 import warnings
 from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-from rlreason.checkpoint import AtomicCheckpointIO
 from rlreason.errors import require
-from rlreason.strategy import FSDP2Strategy
+from rlreason.runtime.checkpoint import AtomicCheckpointIO
+from rlreason.runtime.strategy import FSDP2Strategy
 
 Trainer = Any  # Lightning's, which gains most of these attributes only at run time
+
+
+def global_seed() -> int:
+    """What `seed_everything` was given."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def adapt_trainer(trainer: Trainer) -> None:

@@ -1,22 +1,25 @@
 """Sampling and scoring. Each rank does a share of the problems, and all ranks end up with all the groups."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from rlreason.distributed import gather, rank, world_size
+from rlreason.data.batch import TrainingBatch
 from rlreason.errors import out_of_memory_advice, require
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.problem import Completion, Judgement, Problem
 from rlreason.rewards import Scorer
-from rlreason.rollout import Group, Prompt, Rewards, Rollout, Sample
+from rlreason.rollout import Group, Prompt, Rewards, Sample, completion_lengths
+from rlreason.runtime.distributed import gather, rank, world_size
 from rlreason.sampling import Sampler, SamplingSettings
+from rlreason.sampling.base import checked_samples
 from rlreason.sampling.draw import completion_seeds
 
-ProblemStream = Callable[[int, int, int], list[Problem]]  # from a seed, a step and an attempt to the global batch
+T = TypeVar("T")
 
 
 @dataclass
@@ -31,44 +34,34 @@ class Collector:
     _served_step: int | None = field(default=None, init=False)
     _spent: dict[str, float] = field(default_factory=dict, init=False)
 
-    def rollout(
-        self,
-        problems_at: ProblemStream,
-        step: int,
-        settings: SamplingSettings,
-        resample_attempts: int = 0,
-        with_greedy: bool = False,
-        trial: int = 0,
-    ) -> Rollout:
+    def collect(
+        self, batch: TrainingBatch, settings: SamplingSettings, resample_attempts: int, with_greedy: bool, trial: int
+    ) -> tuple[list[Group], Rewards, dict[str, float]]:
         """A step's groups. Those without signal give way to fresh ones, for up to `resample_attempts` more batches.
 
         Each `trial` above 0 is an independent rollout of the same step, for measurements.
         """
 
-        def batch(attempt: int) -> list[Group]:
+        def attempted(attempt: int) -> list[Group]:
             attempt += trial * (resample_attempts + 1)
-            return self.groups(problems_at(self.seed, step, attempt), step, settings, (step, attempt))
+            return self.groups(batch.draw(attempt), batch.step, settings, (batch.step, attempt))
 
         self._spent = {}
-        groups = batch(0)
+        groups = attempted(0)
         first = self._rewards(groups)
         wanting, attempt = first.tied.nonzero()[:, 0].tolist(), 0
         while wanting and attempt < resample_attempts:
             attempt += 1
-            fresh = batch(attempt)
+            fresh = attempted(attempt)
             for index in (~self._rewards(fresh).tied).nonzero()[: len(wanting), 0].tolist():
                 groups[wanting.pop(0)] = fresh[index]
 
-        rollout = Rollout(groups, self._rewards(groups))
-        rollout.rewards.lengths = rollout.lengths
+        greedy = None
         if with_greedy:
-            greedy = replace(settings, count=1, temperature=0)
-            rollout.rewards.greedy = _values(self.groups([g.problem for g in groups], step, greedy, ()))[:, 0]
-        if resample_attempts:
-            rollout.metrics["resampling/attempts"] = attempt
-            rollout.metrics["resampling/reward_before"] = first.total.nanmean().item()
-        rollout.metrics |= self._spent
-        return rollout
+            once = replace(settings, count=1, temperature=0)
+            greedy = _values(self.groups([group.problem for group in groups], batch.step, once, ()))[:, 0]
+        resampling = {"resampling/attempts": attempt, "resampling/reward_before": first.total.nanmean().item()}
+        return groups, self._rewards(groups, greedy), (resampling if resample_attempts else {}) | self._spent
 
     def groups(
         self,
@@ -85,7 +78,7 @@ class Collector:
         def sample() -> list[tuple[Prompt, list[Sample]]]:
             prompts = [self._encode(problems[index]) for index in mine]
             with out_of_memory_advice("sampling", "model.sampler.batch_size or model.max_new_tokens"):
-                samples = self.sampler.sample(prompts, seeds, settings)
+                samples = checked_samples(self.sampler, prompts, seeds, settings)
             # Images stay behind: every rank has them, through the problem.
             return [(replace(prompt, images=()), group) for prompt, group in zip(prompts, samples, strict=True)]
 
@@ -93,17 +86,24 @@ class Collector:
         with self.sampler.serving(weights_changed=step != self._served_step):
             self._served_step = step
             shares = gather(sample)
-        groups = []
-        for index, problem in enumerate(problems):
-            prompt, samples = shares[index % len(shares)][index // len(shares)]
-            texts = [self.encoder.decode(sample) for sample in samples]
-            groups.append(Group(problem, replace(prompt, images=problem.images), samples, texts, judgements=[]))
+        drawn = _in_order(shares)
+        texts = [[self.encoder.decode(sample) for sample in samples] for _, samples in drawn]
+
+        def judge() -> list[list[Judgement]]:
+            completions = [
+                Completion(problems[index], text, sample.token_ids, sample.truncated, drawn[index][0].prefill)
+                for index in mine
+                for text, sample in zip(texts[index], drawn[index][1], strict=True)
+            ]
+            judged = self.scorer.score(completions, check_range=self.check_range, step=step, max_steps=self.max_steps)
+            return [judged[start : start + settings.count] for start in range(0, len(judged), settings.count)]
 
         sampled = time.perf_counter()
-        judged = gather(lambda: self._judge([groups[index] for index in mine], step))
-        for index, group in enumerate(groups):
-            start = index // len(judged) * settings.count
-            group.judgements = judged[index % len(judged)][start : start + settings.count]
+        parts = zip(problems, drawn, texts, _in_order(gather(judge)), strict=True)
+        groups = [
+            Group(problem, replace(prompt, images=problem.images), samples, group_texts, judgements)
+            for problem, (prompt, samples), group_texts, judgements in parts
+        ]
         tokens = sum(len(sample.token_ids) for group in groups for sample in group.samples)
         spent = {"time/sample": sampled - started, "time/score": time.perf_counter() - sampled, "tokens/step": tokens}
         self._spent = {name: self._spent.get(name, 0) + amount for name, amount in spent.items()}
@@ -119,18 +119,16 @@ class Collector:
         )
         return prompt
 
-    def _judge(self, groups: list[Group], step: int) -> list[Judgement]:
-        completions = [
-            Completion(group.problem, text, sample.token_ids, sample.truncated, group.prompt.prefill)
-            for group in groups
-            for text, sample in zip(group.texts, group.samples, strict=True)
-        ]
-        return self.scorer.score(completions, check_range=self.check_range, step=step, max_steps=self.max_steps)
-
-    def _rewards(self, groups: list[Group]) -> Rewards:
+    def _rewards(self, groups: list[Group], greedy: Tensor | None = None) -> Rewards:
         rewards = self.scorer.rewards
         weights, low, high = torch.tensor([(r.weight, r.low, r.high) for r in rewards], dtype=torch.float64).T
-        return Rewards(_values(groups), [reward.name for reward in rewards], weights, low, high)
+        names = [reward.name for reward in rewards]
+        return Rewards(_values(groups), names, weights, low, high, completion_lengths(groups), greedy)
+
+
+def _in_order(shares: list[list[T]]) -> list[T]:
+    """The ranks' results in the order of the problems, which were dealt out in turn."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
 
 def _values(groups: list[Group]) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from rlreason import checkpoint as checkpoints
-from rlreason.checkpoint import Checkpoint
-from rlreason.distributed import gather, on_rank_zero
 from rlreason.errors import require
+from rlreason.runtime import checkpoint as checkpoints
+from rlreason.runtime.checkpoint import Checkpoint
+from rlreason.runtime.distributed import gather, on_rank_zero
 
 
 class FSDP2Strategy(ModelParallelStrategy):

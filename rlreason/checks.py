@@ -1,0 +1,42 @@
+"""Refusing settings that cannot work, before the model loads."""
+
+import warnings
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from rlreason.errors import require
+from rlreason.learn.optimization import Optimization
+from rlreason.policy.source import ModelSource
+from rlreason.rewards import Scorer
+from rlreason.runtime.strategy import FSDP2Strategy
+
+
+def check_sampling(group_size: int, temperature: float, resample_attempts: int) -> None:
+    require(group_size > 1, f"model.group_size is {group_size}, but a baseline needs 2 or more. Try 8.")
+    require(temperature > 0, f"model.temperature is {temperature}, but training must explore. Try 1.0.")
+    require(resample_attempts >= 0, "model.resample_attempts must be 0 or more.")
+
+
+def check_counts(**counts: int) -> None:
+    for setting, count in counts.items():
+        require(count > 0, f"model.{setting} must be at least 1, not {count}.")
+
+
+def check_kinds(**settings: tuple[Any, type]) -> None:
+    """The command line builds these objects from names and mappings. In Python, the caller does."""
+    for setting, (value, kind) in settings.items():
+        require(value is None or isinstance(value, kind), f"In Python, {setting} takes rlreason's {kind.__name__}.")
+
+
+def check_training(trainer: Trainer, source: ModelSource, scorer: Scorer, optimization: Optimization) -> None:
+    require(any(reward.weight for reward in scorer.rewards) or not scorer.rewards, "Give a reward a weight.")
+    require(source.has_adapter or not source.quantization, "NF4 weights cannot train. Add --model.lora.rank 16.")
+    require(
+        not (optimization.is_8bit and isinstance(trainer.strategy, FSDP2Strategy)),
+        "8-bit optimisers cannot hold FSDP's shards. Use model.optimizer adamw, or trainer.strategy ddp.",
+    )
+    optimization.check_limits(trainer.max_steps)
+    if trainer.precision == "bf16-true":
+        require(not source.has_adapter, "With LoRA use bf16-mixed, which keeps the frozen weights in bfloat16 too.")
+        warnings.warn("In bf16-true, most updates at RL's learning rates round away. Use bf16-mixed.", stacklevel=1)

@@ -1,0 +1,1 @@
+"""From a rollout to an update: batching, the losses and the optimiser."""

@@ -1,0 +1,60 @@
+"""What one optimiser step learns from, and which of its completions this rank runs together."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from rlreason.learn.batching import Piece, packed_cost, padded_cost, plan
+from rlreason.policy.model import Policy
+from rlreason.rollout import Group
+from rlreason.runtime.distributed import is_sharded, rank, world_size
+
+Shares = list[list[list[Piece]]]  # for each rank, the pieces of each of its micro-batches
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """`N` completions that run in one pass. With no pieces, it is a filler that keeps this rank in step."""
+
+    pieces: list[Piece]
+
+    @cached_property
+    def rows(self) -> tuple[list[int], list[int]]:
+        """Picks the `N` completions out of a `[P, G]` tensor."""
+        return [p.group for p in self.pieces for _ in p.members], [m for p in self.pieces for m in p.members]
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The part of a rollout that one optimiser step learns from. Scores are `[N, T]`, padded to `T` tokens."""
+
+    counted: Tensor  # [P, G], the completions in its loss and denominators, on all ranks
+    micro_batches: list[MicroBatch]  # this rank's share of those that have a gradient
+    split: list[MicroBatch]  # its parts of the groups that have a group loss and fit in no single micro-batch
+    old: dict[MicroBatch, Tensor]  # under the weights that sampled; a rollout's first pass notes its own here
+    reference: dict[MicroBatch, Tensor]  # under the reference model, if the loss needs one
+
+
+def share_out(
+    policy: Policy, groups: Sequence[Group], selected: Tensor, token_budget: int, with_loss: Tensor | None = None
+) -> tuple[list[MicroBatch], list[MicroBatch]]:
+    """This rank's micro-batches of the `[P, G]` selected, and their parts of the `[P]` with a loss that were split."""
+    wholes = []
+    for index, (group, chosen) in enumerate(zip(groups, selected.tolist(), strict=True)):
+        members = {g: len(sample.token_ids) for g, sample in enumerate(group.samples) if chosen[g]}
+        wholes.append(Piece(index, len(group.prompt.token_ids), members, bool(group.prompt.images)))
+    shares = plan(wholes, token_budget, world_size(), packed_cost if policy.fast else padded_cost)
+    pieces = Counter(piece.group for share in shares for batch in share for piece in batch)
+    split = {group for group, count in pieces.items() if count > 1 and with_loss is not None and with_loss[group]}
+    split_shares = [[kept for batch in share if (kept := [p for p in batch if p.group in split])] for share in shares]
+    return _mine(policy, shares), _mine(policy, split_shares) if split else []
+
+
+def _mine(policy: Policy, shares: Shares) -> list[MicroBatch]:
+    """DDP needs one backward pass from every rank, and FSDP the same number of passes from each."""
+    mine = shares[rank()]
+    count = max(1, *map(len, shares if is_sharded(policy) else [mine]))
+    return [MicroBatch(pieces) for pieces in mine + [[]] * (count - len(mine))]

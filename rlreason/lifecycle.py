@@ -1,0 +1,179 @@
+"""Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+
+from rlreason.advantage import AdvantageCallback, inner_states, load_inner_states, the_advantage
+from rlreason.checks import check_training
+from rlreason.collect import Collector
+from rlreason.data.module import ProblemData
+from rlreason.errors import RLReasonError, out_of_memory_advice, require
+from rlreason.learn.loss import PolicyLoss
+from rlreason.learn.optimization import Optimization
+from rlreason.learn.update import Learner
+from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.model import Policy
+from rlreason.policy.source import ModelSource
+from rlreason.rewards import Scorer
+from rlreason.runtime import checkpoint as checkpoints
+from rlreason.runtime import loop
+from rlreason.runtime.precision import full_precision
+from rlreason.runtime.strategy import FSDP2Strategy
+from rlreason.sampling import Sampler, SamplingSettings
+
+
+class Lifecycle(LightningModule):
+    """The base of `ReasoningModule`, which sets these attributes from its arguments."""
+
+    source: ModelSource
+    scorer: Scorer
+    sampler: Sampler
+    sampling: SamplingSettings
+    validation: SamplingSettings
+    optimization: Optimization
+    loss: PolicyLoss
+    max_logprob_gap: float | None
+    minibatches_per_rollout: int
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    chat_template: bool
+    stop_tokens: list[str]
+    fast_path: bool
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.reference: Policy | None = None
+        self.is_mid_update = False  # some of a rollout's optimiser steps are done, but not all
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        """Everything that can be refused is refused here, before the model loads."""
+        trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        require(isinstance(data, ProblemData), "Give the Trainer its data as datamodule=rlreason.ProblemData(...).")
+        loop.adapt_trainer(trainer)
+        self.source.check()
+        self.sampler.check(self.source)
+        if stage == "fit":
+            self.advantage: AdvantageCallback = the_advantage(trainer.callbacks)  # type: ignore[attr-defined]
+            loop.limit_steps(trainer, len(data.train_set) / data.prompts_per_step)
+            loop.start_at(trainer, self.global_step)
+            require(
+                self.minibatches_per_rollout <= data.prompts_per_step,
+                f"model.minibatches_per_rollout cannot exceed data.prompts_per_step ({data.prompts_per_step}).",
+            )
+            check_training(trainer, self.source, self.scorer, self.optimization)
+        self.encoder = PromptEncoder(self.source, self.chat_template, self.stop_tokens)
+        self._max_new_tokens = max(self.validation.max_new_tokens, self.sampling.max_new_tokens * (stage == "fit"))
+        room = self.encoder.room_for_prompt(self._max_new_tokens)
+        self._max_prompt_tokens = min(filter(None, [room, data.max_prompt_tokens]), default=None)
+        data.limit_prompts(self.encoder.count_tokens, room)
+        self.scorer.prepare(data.sources)
+
+    def configure_model(self) -> None:
+        strategy, training = self.trainer.strategy, self.trainer.state.fn == "fit"
+        mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, FSDP2Strategy) else None
+        load = partial(Policy, self.encoder, strategy.root_device, self.trainer.precision, mesh, self.fast_path)
+        needs_reference = training and bool(self.loss.kl_weight or self.advantage.needs_kl)
+        advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
+        with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
+            if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights
+                self.policy = load(self.activation_checkpointing, keep_initial_adapter=needs_reference)
+            if needs_reference and not self.reference and not self.policy.adapter:
+                self.reference = load(frozen=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimization.build(list(self.policy.trainable().values()))
+
+    @property
+    def seed(self) -> int:
+        return loop.global_seed()
+
+    @cached_property
+    def collector(self) -> Collector:
+        """Made on first use, when a checkpoint's weights are in place."""
+        limit = self._max_prompt_tokens
+        self.sampler.start(self.policy, limit and limit + self._max_new_tokens)
+        check_range = self.trainer.state.fn == "fit" and self.advantage.needs_range
+        return Collector(self.encoder, self.sampler, self.scorer, self.seed, self.trainer.max_steps, check_range, limit)
+
+    @property
+    def learner(self) -> Learner:
+        exact = self.policy.compute_dtype == torch.float32 and not self.source.quantization
+        gap = self.max_logprob_gap or (0.01 if exact else 0.25)
+        return Learner(
+            self.policy, self.reference, self.advantage, self.loss, self.sampling, self.micro_batch_tokens, gap
+        )
+
+    def teardown(self, stage: str) -> None:
+        self.scorer.close()
+        if self.__dict__.pop("collector", None):
+            self.sampler.stop()
+
+    # What the step asks of Lightning
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        advice = out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing")
+        try:
+            with full_precision(self.device), advice:
+                yield
+        except BaseException:
+            self.teardown("failed")  # Lightning would not, and a notebook would keep the workers and the engine
+            raise
+
+    def _backward(self, loss: Tensor, is_last: bool) -> None:
+        strategy = self.trainer.strategy
+        defer_sync = isinstance(strategy, ParallelStrategy) and not is_last
+        with strategy.block_backward_sync() if defer_sync else nullcontext():  # type: ignore[attr-defined]
+            self.manual_backward(loss)
+
+    def _step_optimizer(self, ends_rollout: bool) -> None:
+        """Lightning counts only the calls through its wrapper, so `global_step` counts rollouts."""
+        optimizer, self.is_mid_update = self.trainer.optimizers[0], not ends_rollout
+        if ends_rollout:
+            self.optimizers().step()  # type: ignore[union-attr]
+        else:
+            self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
+        optimizer.zero_grad()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        loop.validate_if_last(self.trainer)
+
+    # Checkpoints
+
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:
+        raise RLReasonError("Pass the checkpoint to trainer.fit or validate as ckpt_path, or use `rlreason export`.")
+
+    def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Only the weights that train, named as in the transformers model."""
+        return {name: weight.detach() for name, weight in self.policy.trainable().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], *_: Any, **__: Any) -> None:
+        self.policy.load_trained(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
+        checkpoint[checkpoints.HEADER] = self._header()
+        if hasattr(self, "advantage"):
+            checkpoint[checkpoints.INNER_ESTIMATORS] = inner_states(self.advantage)
+
+    def on_load_checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
+        resuming = self.trainer.state.fn == "fit"
+        checkpoints.check_compatible(checkpoint[checkpoints.HEADER], self._header(), resuming)
+        checkpoint.pop("loops", None)
+        if resuming:
+            loop.start_at(self.trainer, checkpoint["global_step"])
+            load_inner_states(self.advantage, checkpoint.get(checkpoints.INNER_ESTIMATORS, {}))
+
+    def _header(self) -> dict[str, Any]:
+        run = {"optimizer": self.optimization.optimizer, "seed": self.seed}
+        return {"format": checkpoints.FORMAT, "files": 1, **self.policy.origin, **run}

@@ -1,0 +1,1 @@
+"""What Lightning and several ranks need: the loop, the strategy, checkpoints and collectives."""
