@@ -11,23 +11,51 @@ from support import assert_same, plain_model, read_lines, read_metrics
 
 from rlreason.cli import main
 from rlreason.commands.train import CLI
+from rlreason.lifecycle import Lifecycle
+from rlreason.rollout import Group
 
 RELEASED = Path(__file__).with_name("released")
 PUBLIC = ["rlreason", "callbacks", "data", "functional", "metrics", "problem", "report", "rewards", "sampling", "tasks"]
+# Samplers are handed these two and never make one, so only the members that the manual names are promised.
+HANDED = {
+    "Policy": ["compute_dtype", "device", "inference", "model", "source", "stop_ids", "tokenizer", "trained_weights"],
+    "ModelSource": ["has_adapter", "lora", "name", "quantization", "sees_images", "trust_remote_code"],
+}
+INNER_WORKINGS = {"collector", "learner"}
+
+
+def arguments(name, function):
+    for place, argument in enumerate(inspect.signature(function).parameters.values()):
+        simple = isinstance(argument.default, int | float | str | None)
+        order = "*" if argument.kind is argument.KEYWORD_ONLY else place
+        if argument.name != "self":
+            yield f"{name} {order}:{argument.name}" + f"={argument.default!r}" * simple
+
+
+def members(name, kind):
+    """Methods, properties and fields, at the class that introduces them: a hook of Lightning's is Lightning's."""
+    bases = [base for base in kind.__bases__ if base is not Lifecycle] or Lifecycle.__bases__
+    found = {*dir(kind), *inspect.get_annotations(kind)} - {member for base in bases for member in dir(base)}
+    for member in sorted(found.intersection(HANDED.get(kind.__name__, found)) - INNER_WORKINGS):
+        if not member.startswith("_"):
+            yield f"{name}.{member}"
+            if inspect.isroutine(value := getattr(kind, member, None)) and callable(value):
+                yield from arguments(f"{name}.{member}", value)
 
 
 def public_surface(capture):
-    """A line for each public name, each of its arguments with its place and default, each flag and each recipe."""
+    """A line for each public name, method and field, each argument with its place and default, each flag and recipe."""
     for name in PUBLIC:
         module = import_module(name if name == "rlreason" else f"rlreason.{name}")
         for member in module.__all__:
-            yield f"{module.__name__}.{member}"
-            value = getattr(module, member)
-            if callable(value) and not (isinstance(value, type) and issubclass(value, Exception)):
-                for place, argument in enumerate(inspect.signature(value).parameters.values()):
-                    simple = isinstance(argument.default, int | float | str | None)
-                    order = "*" if argument.kind is argument.KEYWORD_ONLY else place
-                    yield f"{module.__name__}.{member} {order}:{argument.name}" + f"={argument.default!r}" * simple
+            path, value = f"{module.__name__}.{member}", getattr(module, member)
+            yield path
+            if isinstance(value, type):
+                yield from members(path, value)
+            made_by_us = member in (*HANDED, "TrainingBatch", "RLReasonError")
+            if callable(value) and not made_by_us:
+                yield from arguments(path, value)
+    yield from members("rlreason.rollout.Group", Group)
     yield from (f"fit --{key}" for key in CLI([]).config.keys())  # noqa: SIM118
     for command in ("export", "inspect", "score", "report"):
         with pytest.raises(SystemExit):
@@ -45,6 +73,34 @@ def test_public_names_arguments_and_flags_are_those_pinned(capsys, tmp_path):
     pinned = (RELEASED / "surface.txt").read_text().splitlines()
     assert set(pinned) - set(surface) == set(), "these were promised"
     assert set(surface) - set(pinned) == set(), f"to promise these too, copy {tmp_path / 'surface.txt'}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ("batching", "learn.batching", "plan"),
+        ("checkpoint", "runtime.checkpoint", "AtomicCheckpointIO"),
+        ("collect", "collect.collector", "Collector"),
+        ("distributed", "runtime.distributed", "gather"),
+        ("loop", "runtime.loop", "start_at"),
+        ("loss", "learn.loss", "PolicyLoss"),
+        ("optimization", "learn.optimization", "Optimization"),
+        ("policy.model", "sampling", "Policy"),
+        ("policy.source", "sampling", "ModelSource"),
+        ("rollout", "sampling", "Prompt"),
+        ("rollout", "sampling", "Sample"),
+        ("strategy", "runtime.strategy", "FSDP2Strategy"),
+        ("update", "learn.update", "Learner"),
+    ],
+)
+def test_released_import_paths_give_the_same_objects(old, new, name):
+    assert getattr(import_module(f"rlreason.{old}"), name) is getattr(import_module(f"rlreason.{new}"), name)
+
+
+def test_a_stored_configuration_may_name_a_class_by_its_released_path(tmp_path):
+    (tmp_path / "config.yaml").write_text("trainer:\n  strategy:\n    class_path: rlreason.strategy.FSDP2Strategy\n")
+    strategy = CLI([f"--config={tmp_path / 'config.yaml'}"]).config.trainer.strategy
+    assert strategy.class_path.endswith(".FSDP2Strategy")
 
 
 @pytest.mark.parametrize("run", ["full", "sharded-lora"])

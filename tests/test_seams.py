@@ -1,0 +1,116 @@
+"""What users plug in: estimators with state, and samplers."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import assert_same, fit
+
+from rlreason import AdvantageCallback, RLReasonError
+from rlreason.callbacks import DMPO, GRPO, Decomposed, GradientNoise
+from rlreason.sampling import Sample, Sampler
+
+
+class RunningBaseline(AdvantageCallback):
+    def __init__(self):
+        self.baseline, self.hooks = 0.0, []
+
+    def advantages(self, rewards):
+        advantages = rewards.total - self.baseline
+        self.baseline += 0.5 * advantages.mean().item()
+        return advantages
+
+    def state_dict(self):
+        return {"baseline": self.baseline}
+
+    def load_state_dict(self, state):
+        self.baseline = state["baseline"]
+
+    def setup(self, trainer, module, stage):
+        self.hooks.append(stage)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.hooks.append(trainer.global_step)
+        self.log("baseline", self.baseline)
+
+
+class Counting(Decomposed):
+    """A wrapper with state of its own, which forgets the inner one's."""
+
+    calls = 0
+
+    def advantages(self, rewards):
+        self.calls += 1
+        return super().advantages(rewards) * self.calls
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+def saving(folder):
+    return ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+
+
+@pytest.mark.parametrize("middle", [Decomposed, Counting])
+def test_an_estimator_wrapped_twice_gets_its_hooks_and_resumes_exactly(tiny, tmp_path, middle):
+    first, second = RunningBaseline(), RunningBaseline()
+    whole = fit(tiny(), tmp_path, DMPO(middle(first)), steps=4, callbacks=[saving(tmp_path)])
+    resumed = fit(tiny(), tmp_path, DMPO(middle(second)), steps=4, ckpt_path=tmp_path / "step=2.ckpt")
+    assert (first.hooks, second.hooks) == (["fit", 1, 2, 3, 4], ["fit", 3, 4])
+    assert whole.trainer.callback_metrics["baseline"].item() == pytest.approx(first.baseline)
+    assert second.baseline == first.baseline != 0
+    assert resumed.rollouts[0].advantages.equal(whole.rollouts[2].advantages)
+    assert_same(resumed.weights, whole.weights, 0)
+
+
+def test_an_inner_estimator_that_the_checkpoint_does_not_know_is_reported(tiny, tmp_path):
+    fit(tiny(), tmp_path, Decomposed(GRPO()), callbacks=[saving(tmp_path)])
+    with pytest.warns(UserWarning, match="no state for the estimator Decomposed/RunningBaseline"):
+        fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2, ckpt_path=tmp_path / "step=1.ckpt")
+
+
+def test_trial_rollouts_leave_an_estimators_state_alone(tiny, tmp_path):
+    plain = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2)
+    measured = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2, callbacks=[GradientNoise(1, 2)])
+    assert_same(measured.weights, plain.weights, 0)
+
+
+class OneToken(Sampler):
+    """Uses nothing but the public contract."""
+
+    def sample(self, prompts, seeds, settings):
+        def one(prompt, seed):
+            logits = self.policy.model(torch.tensor([prompt.token_ids], device=self.policy.device)).logits[0, -1]
+            logprobs = (logits.float() / settings.temperature).log_softmax(-1)
+            token = torch.multinomial(logprobs.exp(), 1, generator=torch.Generator().manual_seed(seed)).item()
+            return Sample([token], [logprobs[token].item()], truncated=token not in self.policy.stop_ids)
+
+        return [[one(prompt, seed) for seed in row] for prompt, row in zip(prompts, seeds, strict=True)]
+
+
+def test_a_sampler_needs_only_sample(tiny, tmp_path):
+    run = fit(tiny(), tmp_path, steps=2, sampler=OneToken(), temperature=0.7)
+    assert [rollout.lengths.unique().tolist() for rollout in run.rollouts] == [[1], [1]]
+    assert run.rollouts[1].metrics["sampler/logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda groups: None, "a list for each of the 3 prompts, with 4 samples"),
+        (lambda groups: [sample for group in groups for sample in group], "a list for each of the 3 prompts"),
+        (lambda groups: [group[:-1] for group in groups], "with 4 samples in each"),
+        (lambda groups: [[sample.token_ids for sample in group] for group in groups], "Sample objects"),
+        (lambda groups: [[Sample([], [], True)] * 4] * 3, "at least one token id"),
+        (lambda groups: [[Sample([1, 2], [0.0], True)] * 4] * 3, "one log-probability for each"),
+    ],
+)
+def test_a_sampler_that_breaks_the_contract_is_told_how(tiny, tmp_path, spoil, message):
+    class Spoilt(OneToken):
+        def sample(self, *args):
+            return spoil(super().sample(*args))
+
+    with pytest.raises(RLReasonError, match=f"Spoilt.sample must .*{message}"):
+        fit(tiny(), tmp_path, sampler=Spoilt())
