@@ -1,17 +1,30 @@
 """The manual's commands and snippets run, with a tiny model in place of the real ones."""
 
+import inspect
 import json
+import pkgutil
 import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import read_metrics, write_rows
+import torch
+import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+from support import assert_same, fit, read_lines, read_metrics, write_rows
+from test_promises import HANDED, PUBLIC
 
+from rlreason import PolicyLoss, ValidationSampling
+from rlreason.callbacks import Decomposed
 from rlreason.cli import main
 from rlreason.commands.train import CLI
+from rlreason.functional import aggregation_weights
+from rlreason.learn.loss import TokenScores
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +39,19 @@ SMALL += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
 
 def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def examples(stem):
+    """What the page's Python snippets define."""
+    names = {"__name__": "example"}
+    for language, text in blocks(ROOT / f"docs/{stem}.md"):
+        if language == "python":
+            exec(text, names)
+    return names
+
+
+def named_in_first_column(text):
+    return [name for cell in re.findall(r"(?m)^\| (`[^|]*)", text) for name in re.findall(r"`(\w+)", cell)]
 
 
 def run_command(words, tiny):
@@ -59,10 +85,14 @@ def test_a_pages_examples_run_in_order(page, tiny, users_folder):
                 tiny,
             )
     for language, text in blocks(page):
+        if name := re.match(r"# (\w+\.(py|yaml))\n", text):
+            Path(name[1]).write_text(text)
         if language == "python":
-            if name := re.match(r"# (\w+\.py)\n", text):
-                Path(name[1]).write_text(text)
             exec(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny()), {"__name__": "example"})
+        elif "WandbLogger" in text:  # wandb is no dependency, and the logger cannot be made without it
+            logger = yaml.safe_load(text)["trainer"]["logger"]
+            assert pkgutil.resolve_name(logger["class_path"]) is WandbLogger
+            assert logger["init_args"].keys() <= inspect.signature(WandbLogger).parameters.keys()
         elif language == "yaml":
             Path("example.yaml").write_text(text)
             CLI(["--config", "example.yaml"])
@@ -74,6 +104,95 @@ def test_a_pages_examples_run_in_order(page, tiny, users_folder):
                     run_command(shlex.split(line, comments=True)[1:], tiny)
     if page.stem == "README":
         assert "median/step" in read_metrics("runs/median")[1]
+    elif page.stem == "estimators":
+        assert "running/baseline/correct" in read_metrics("runs/clamped")[1]
+    elif page.stem == "reproducibility":
+        assert read_lines("runs/whole/samples.jsonl") == read_lines("runs/cut/samples.jsonl")
+    elif page.stem == "how-to":
+        assert Path("best-model/model.safetensors").exists()
+        options = ["--trainer.val_check_interval=1", "--trainer.max_steps=9", "--model.learning_rate=0"]
+        main(["fit", "--config=quickstart", "--config=stop.yaml", f"--model.name={tiny()}", *SMALL, *options])
+        assert read_metrics("runs/quickstart")[-1]["step"] == 4  # the first sets the best, and three fail to beat it
+
+
+def test_the_manuals_samplers_agree_with_the_trainer_and_with_each_other(tiny, tmp_path):
+    names = examples("samplers")
+
+    class Engine(names["WithOwnCopy"]):
+        def sample(self, *request):
+            plain = names["OneByOne"](use_cache=False)
+            plain.policy = SimpleNamespace(model=self.engine, device=self.policy.device, stop_ids=self.policy.stop_ids)
+            return plain.sample(*request)
+
+    options = {"steps": 2, "temperature": 0.7, "validation": ValidationSampling(2, top_p=0.9, top_k=5)}
+    options["data"] = {"val": write_rows(tmp_path / "val.jsonl", [{"prompt": "5+5?", "answer": "10"}])}
+    runs = [fit(tiny(), tmp_path, sampler=sampler, **options) for sampler in (names["OneByOne"](), Engine())]
+    assert runs[0].tokens == runs[1].tokens
+    assert max(rollout.metrics["sampler/logprob_gap"] for run in runs for rollout in run.rollouts) < 1e-5
+
+
+def test_the_manuals_estimator_with_state_resumes_exactly_inside_two_wrappers(tiny, tmp_path):
+    names = examples("estimators")
+
+    def wrapped():
+        return names["Clamped"](Decomposed(names["RunningBaseline"](0.5)))
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = fit(tiny(), tmp_path, wrapped(), steps=2, callbacks=[saving])
+    assert_same(fit(tiny(), tmp_path, wrapped(), steps=2, ckpt_path=tmp_path / "step=1.ckpt").weights, whole.weights, 0)
+
+
+def test_the_manuals_group_loss_does_not_depend_on_the_micro_batches(tiny, tmp_path):
+    even = examples("estimators")["Even"]
+    whole, cut = (fit(tiny(), tmp_path, even(), micro_batch_tokens=tokens) for tokens in (2048, 1))
+    assert whole.rollouts[0].metrics["even/loss"] > 0
+    assert_same(cut.gradients[0], whole.gradients[0])
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "kl_estimator"),
+    [("token_mean", "k3_corrected"), ("sequence_mean", "k2"), ("sequence_sum", "k3"), ("constant", "k3_corrected")],
+)
+def test_the_loss_is_the_manuals_equation(aggregation, kl_estimator):
+    """The symbols are those of docs/loss.md."""
+    lengths, advantages, limit = torch.tensor([6, 3, 5, 6]), torch.tensor([1.5, -0.5, 0.0, -2.0]), 8
+    mask = torch.arange(6) < lengths[:, None]
+    probabilities = torch.rand(5, 4, 6, generator=torch.Generator().manual_seed(0))
+    pi, old, sampler, reference, entropy = probabilities
+    expected = 0
+    for i, t in mask.nonzero().tolist():
+        rho, d = pi[i, t] / old[i, t], (reference[i, t] / pi[i, t]).log()
+        bounded = min(rho, 1 + 0.3) if advantages[i] > 0 else min(max(rho, 1 - 0.1), 3)
+        c = min(old[i, t] / sampler[i, t], 2)
+        k = {"k3_corrected": rho * (d.exp() - d - 1), "k2": d**2 / 2, "k3": d.exp() - d - 1}[kl_estimator]
+        over = {"token_mean": 20, "sequence_mean": 4 * lengths[i], "sequence_sum": 4, "constant": 4 * limit}
+        expected += (-c * advantages[i] * bounded + 0.2 * k - 0.05 * entropy[i, t]) / over[aggregation]
+    loss = PolicyLoss(0.1, 0.3, 3, kl_weight=0.2, kl_estimator=kl_estimator, entropy_weight=0.05)
+    scores = TokenScores(mask, pi.log(), entropy * mask, old.log(), sampler.log(), reference.log())
+    by_token, _ = loss.per_token(scores, advantages)
+    actual = by_token.sum(dim=1).mul(aggregation_weights(lengths, aggregation, limit)).sum()
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    sections = re.findall(r"(?ms)^## `([\w.]+)`$(.*?)(?=^## |\Z)", (ROOT / "docs/reference.md").read_text())
+    modules = [name if name == "rlreason" else f"rlreason.{name}" for name in PUBLIC]
+    listed = {module: sorted(named_in_first_column(text)) for module, text in sections}
+    assert listed == {module: sorted(import_module(module).__all__) for module in modules}
+
+
+@pytest.mark.parametrize("kind", ["Prompt", "Sample", "SamplingSettings", *HANDED])
+def test_the_page_on_samplers_lists_exactly_the_public_members(kind):
+    (table,) = re.findall(rf"(?ms)^\| `{kind}` \| Meaning \|$(.*?)\n\n", (ROOT / "docs/samplers.md").read_text())
+    members = HANDED.get(kind) or inspect.get_annotations(getattr(import_module("rlreason.sampling"), kind))
+    assert sorted(named_in_first_column(table)) == sorted(members)
+
+
+def test_the_map_names_every_module():
+    (table,) = re.findall(r"(?ms)^## The modules$(.*?)^## ", (ROOT / "docs/architecture.md").read_text())
+    files = {path.stem for path in ROOT.glob("rlreason/[a-z]*.py")}
+    folders = {path.parent.name for path in ROOT.glob("rlreason/*/__init__.py")}
+    assert set(named_in_first_column(table)) == files | folders | {"callbacks", "configs"}
 
 
 def test_the_python_example_runs_in_a_notebooks_kernel(tiny, tmp_path):
