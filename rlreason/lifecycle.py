@@ -46,6 +46,7 @@ class Lifecycle(LightningModule):
     chat_template: bool
     stop_tokens: list[str]
     fast_path: bool
+    compiles: bool
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +87,9 @@ class Lifecycle(LightningModule):
         advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
         with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
             if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights
-                self.policy = load(self.activation_checkpointing, keep_initial_adapter=needs_reference)
+                self.policy = load(
+                    self.activation_checkpointing, keep_initial_adapter=needs_reference, compiles=self.compiles
+                )
             if needs_reference and not self.reference and not self.policy.adapter:
                 self.reference = load(frozen=True)
 

@@ -54,6 +54,7 @@ class ReasoningModule(Lifecycle):
         micro_batch_tokens: The most tokens in one forward pass. It changes memory and speed, never the result.
         activation_checkpointing: Save memory by recomputing each block for the backward pass.
         fast_path: False forces the plain passes, which a model that the fast ones do not fit takes by itself.
+        compile: Compile the built-in sampler's decoding step. It takes minutes, and pays where calls are the limit.
         lora: Train low-rank adapters instead of the model's weights.
         quantization: `nf4` holds the frozen weights in 4 bits: with `lora`, that is QLoRA.
         freeze_vision: Leave a vision-language model's image encoder as it is.
@@ -91,6 +92,7 @@ class ReasoningModule(Lifecycle):
         micro_batch_tokens: int = 2048,
         activation_checkpointing: bool = False,
         fast_path: bool = True,
+        compile: bool = False,
         lora: LoRA | None = None,
         quantization: Literal["nf4"] | None = None,
         freeze_vision: bool = False,
@@ -117,6 +119,7 @@ class ReasoningModule(Lifecycle):
         self.minibatches_per_rollout, self.passes_per_rollout = minibatches_per_rollout, passes_per_rollout
         self.micro_batch_tokens, self.activation_checkpointing = micro_batch_tokens, activation_checkpointing
         self.chat_template, self.stop_tokens, self.fast_path = chat_template, stop_tokens or [], fast_path
+        self.compiles = compile  # every torch module has a method named `compile`
 
     def training_step(self, batch: TrainingBatch) -> dict[str, Rollout]:
         started = time.perf_counter()

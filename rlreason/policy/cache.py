@@ -1,108 +1,138 @@
-"""Keys and values for decoding: one copy of each prompt's, however many completions continue it."""
+"""Keys and values for decoding: one copy of each prompt's, however many completions continue it.
 
+Axes: `S` slots that each decode one completion, `T` their tokens, `P` places that each hold one prompt, `L` its tokens,
+`G` seats at a place for the slots that continue it, `H` key heads, `R` query heads for each, `D` head size.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlreason.policy.attention import PackedGroups
 
-_FIRST_CAPACITY = 16
+
+class Sizes(NamedTuple):
+    slots: int
+    tokens: int
+    places: int
+    prompt_tokens: int
 
 
 @dataclass
 class _Layer:
-    """Axes: `P` prompts, `B` unfinished completions, `H` key heads, `D` head size. Keys are float32."""
-
-    prompt_keys: Tensor  # [P, H, longest prompt, D]
-    prompt_values: Tensor
-    keys: Tensor  # [at least B, H, capacity, D]
+    keys: Tensor  # [S, H, T, D]
     values: Tensor
+    prompt_keys: Tensor  # [P, H, L, D]
+    prompt_values: Tensor
 
 
-class GroupCache:
-    """The attention layout of a batch that decodes `group_size` completions of each prompt, one token at a time."""
+class SlotCache:
+    """Each tensor is exactly as large as `sizes` says, and is reshaped in place, so a step never slices one."""
 
-    def __init__(self, prompt_lengths: list[int], group_size: int, device: torch.device) -> None:
-        self.prompt_lengths, self.group_size, self.device = prompt_lengths, group_size, device
-        self.slots = torch.arange(len(prompt_lengths) * group_size, device=device)  # [B], into the P * G completions
-        self.layers: list[_Layer] = []
-        padding = torch.arange(max(prompt_lengths)) >= torch.tensor(prompt_lengths)[:, None]
-        self._prompt_bias = torch.where(padding, -torch.inf, 0.0)[:, None, None].to(device)
-        self._length = self._next_layer = 0
+    def __init__(self, sizes: Sizes, seats: int) -> None:
+        self.sizes, self.seats = sizes, seats
+        self.layers: list[_Layer] = []  # made by the first prefill, which learns their heads and dtype
 
-    def prefill(self, prompts: range) -> "_Prefill":
-        """The layout for a pass over some of the prompts, packed in one row, that stores their keys and values."""
-        return _Prefill(self, prompts)
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for layer in self.layers for tensor in vars(layer).values())
 
-    def keep(self, unfinished: Tensor) -> Tensor:
-        """Drop finished completions by moving the last rows into their places. Returns the old index of each row."""
-        count = int(unfinished.sum())
-        holes, moved = (~unfinished[:count]).nonzero()[:, 0], count + unfinished[count:].nonzero()[:, 0]
+    def resize(self, sizes: Sizes) -> None:
+        """Keep whatever still fits. An address changes only when a tensor becomes larger than it has ever been."""
+        for layer in self.layers if sizes != self.sizes else []:
+            for store in (layer.keys, layer.values):
+                _resize(store, sizes.slots, sizes.tokens)
+            for store in (layer.prompt_keys, layer.prompt_values):
+                _resize(store, sizes.places, sizes.prompt_tokens)
+        self.sizes = sizes
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy some slots' completions into other slots."""
         for layer in self.layers:
-            for states in (layer.keys, layer.values):
-                states[holes, :, : self._length] = states[moved, :, : self._length]
-        order = torch.arange(count, device=self.device).index_put((holes,), moved)
-        self.slots = self.slots[order]
-        return order
+            for store in (layer.keys, layer.values):
+                store[targets] = store[sources]
+
+
+def _resize(store: Tensor, rows: int, tokens: int) -> None:
+    old_rows, heads, old_tokens, width = store.shape
+    if tokens == old_tokens:
+        store.resize_(rows, heads, tokens, width)[old_rows:] = 0
+        return
+    kept = store[:rows, :, :tokens].clone()
+    store.resize_(rows, heads, tokens, width).zero_()  # a masked value must still be finite
+    store[: len(kept), :, : kept.size(2)] = kept
+
+
+class Prefill(PackedGroups):
+    """The layout of a pass over some prompts, packed in one row, that stores each one's keys and values at a place."""
+
+    def __init__(self, cache: SlotCache, lengths: Sequence[int], places: Sequence[int], device: torch.device) -> None:
+        super().__init__([(length, []) for length in lengths], device)
+        self._cache, self._next_layer = cache, 0
+        self._places = torch.tensor(places).repeat_interleave(torch.tensor(lengths)).to(device)
+        self._columns = torch.cat([torch.arange(length) for length in lengths]).to(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self._next_layer == 0:
-            self._length += 1
-            self._places = self.slots // self.group_size, slice(None), self.slots % self.group_size
-        layer = self.layers[self._next_layer]
-        self._next_layer = (self._next_layer + 1) % len(self.layers)
-        layer.keys, keys = self._append(layer.keys, key)
-        layer.values, values = self._append(layer.values, value)
-
-        # Scores stay in float32: bfloat16 is too coarse for the large ones that some models produce.
-        with torch.autocast(self.device.type, enabled=False):
-            queries = query.float().reshape(*keys.shape[:2], -1, query.size(-1)) * scale  # [B, H, queries a key, D]
-            to_prompt = self._by_row(self._by_prompt(queries) @ layer.prompt_keys.mT + self._prompt_bias)
-            weights = torch.cat([to_prompt, queries @ keys.mT], dim=-1).softmax(dim=-1).to(values.dtype)
-            on_prompt, on_own = weights.split([to_prompt.size(-1), self._length], dim=-1)
-            output = self._by_row(self._by_prompt(on_prompt) @ layer.prompt_values) + on_own @ values
-        return output.view(len(query), query.size(1), 1, -1)
-
-    def _append(self, store: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-        """The store, doubled if it was full, and its filled part."""
-        rows, end = len(new), self._length
-        if end > store.size(2):
-            grown = store.new_empty(rows, store.size(1), max(2 * store.size(2), _FIRST_CAPACITY), store.size(3))
-            grown[:, :, : end - 1] = store[:rows]
-            store = grown
-        store[:rows, :, end - 1 : end] = new
-        return store, store[:rows, :, :end]
-
-    def _by_prompt(self, rows: Tensor) -> Tensor:
-        """`[B, H, R, X]` to `[P, H, G * R, X]`, so that a group reads its prompt in one matrix product."""
-        count, (_, heads, repeats, width) = len(self.prompt_lengths), rows.shape
-        grouped = rows.new_zeros(count, heads, self.group_size, repeats, width)
-        grouped[self._places] = rows
-        return grouped.flatten(2, 3)
-
-    def _by_row(self, grouped: Tensor) -> Tensor:
-        return grouped.unflatten(2, (self.group_size, -1))[self._places]
-
-
-class _Prefill(PackedGroups):
-    def __init__(self, cache: GroupCache, prompts: range) -> None:
-        super().__init__([(cache.prompt_lengths[index], []) for index in prompts], cache.device)
-        self._cache, self._indices, self._next_layer = cache, prompts, 0
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache = self._cache
-        if self._next_layer == len(cache.layers):
-            shapes = [(len(cache.prompt_lengths), max(cache.prompt_lengths)), (len(cache.slots), 0)]
+        layers, sizes, device = self._cache.layers, self._cache.sizes, key.device.type
+        if self._next_layer == len(layers):
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
             stores = (
-                states.new_zeros(rows, states.size(1), length, states.size(3))
-                for rows, length in shapes
-                for states in (key.float(), value)
+                states.new_zeros(rows, states.size(1), tokens, states.size(3), dtype=dtype)
+                for rows, tokens in (sizes[:2], sizes[2:])
+                for states in (key, value)
             )
-            cache.layers.append(_Layer(*stores))
-        layer = cache.layers[self._next_layer]
+            layers.append(_Layer(*stores))
+        layer = layers[self._next_layer]
         self._next_layer += 1
         for store, states in ((layer.prompt_keys, key), (layer.prompt_values, value)):
-            for index, prompt_states in zip(self._indices, states[0].split(self.sizes, dim=1), strict=True):
-                store[index, :, : prompt_states.size(1)] = prompt_states
+            store[self._places, :, self._columns] = states[0].transpose(0, 1).to(store.dtype)
         return super().attend(query, key, value, scale)
+
+
+class OneToken:
+    """The layout of a pass that adds a token to each slot. It reads nothing on the host.
+
+    Args:
+        cache: Filled by a prefill.
+        columns: `[S]`, where in its completion each slot's token is.
+        seats: `[S]`, each slot's `place * G + seat`, or -1 for an idle slot.
+        prompt_lengths: `[S]`
+    """
+
+    def __init__(self, cache: SlotCache, columns: Tensor, seats: Tensor, prompt_lengths: Tensor) -> None:
+        first, device = cache.layers[0], columns.device
+        self._layers, self._next_layer = cache.layers, 0
+        self._slots, self._columns = torch.arange(len(columns), device=device), columns
+        self._places, self._seats = seats.clamp(min=0) // cache.seats, seats.clamp(min=0) % cache.seats
+        seated = seats.new_zeros(1 + len(first.prompt_keys) * cache.seats).scatter(0, seats + 1, self._slots)
+        self._seated = seated[1:].view(-1, cache.seats)  # [P, G]; an empty seat computes slot 0 again, unread
+        visible = [
+            torch.arange(first.prompt_keys.size(2), device=device) < prompt_lengths[:, None],
+            torch.arange(first.keys.size(2), device=device) <= columns[:, None],
+        ]
+        self._bias = torch.where(torch.cat(visible, dim=1), 0.0, -torch.inf)[:, None, None]  # [S, 1, 1, L + T]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        layer = self._layers[self._next_layer]
+        self._next_layer += 1
+        layer.keys[self._slots, :, self._columns] = key[:, :, 0].to(layer.keys.dtype)
+        layer.values[self._slots, :, self._columns] = value[:, :, 0].to(layer.values.dtype)
+
+        # Scores are in float32: bfloat16 is too coarse for the large ones that some models produce.
+        with torch.autocast(query.device.type, enabled=False):
+            queries = query.float().reshape(len(query), key.size(1), -1, query.size(-1)) * scale  # [S, H, R, D]
+            to_prompt, to_own = (
+                self._with_prompt(queries, layer.prompt_keys.float().mT),
+                queries @ layer.keys.float().mT,
+            )
+            weights = (torch.cat([to_prompt, to_own], dim=-1) + self._bias).softmax(dim=-1).to(layer.values.dtype)
+            on_prompt, on_own = weights.split([to_prompt.size(-1), to_own.size(-1)], dim=-1)
+            output = self._with_prompt(on_prompt, layer.prompt_values) + on_own @ layer.values
+        return output.reshape(len(query), query.size(1), 1, -1)
+
+    def _with_prompt(self, rows: Tensor, prompts: Tensor) -> Tensor:
+        """`[S, H, R, X]` times each slot's own of `[P, H, X, Y]`. A group reads its prompt in one matrix product."""
+        grouped = rows[self._seated].transpose(1, 2).flatten(2, 3) @ prompts  # [P, H, G * R, Y]
+        return grouped.unflatten(2, (-1, rows.size(2)))[self._places, :, self._seats]

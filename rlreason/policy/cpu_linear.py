@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from rlreason.policy.loading import dequantised_weight, quantised_layers
 
-# On AMD processors oneDNN multiplies float32 up to twice as fast as torch's default, MKL.
+# On AMD processors oneDNN multiplies float32 up to twice as fast as torch's default, MKL. On Intel's it is faster only
+# in decoding, where it can rearrange a weight once for many small products.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 _PROCESSOR = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
-_PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _PROCESSOR
+_PREFER_ONEDNN = _HAS_ONEDNN and "AMD" in _PROCESSOR
 _SMALLEST_WEIGHT = 2**16  # below this, the call's overhead outweighs the gain
 
 
@@ -30,29 +32,36 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 
 @contextmanager
-def prepared_once(model: nn.Module) -> Iterator[None]:
-    """For a decoding loop. On a CPU, bitsandbytes would unpack each weight for each token, and oneDNN rearrange it.
+def prepared_once(model: nn.Module, rearrange: bool = True) -> Iterator[None]:
+    """For a decoding loop. On a CPU, bitsandbytes would unpack each weight for each token, and the product rearrange it.
 
     Of the unquantised weights only those that train are copied, into the room that their gradients take later.
     """
     quantised = {layer for layer in quantised_layers(model).values() if layer.weight.is_cpu}
-    sped_up = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" in vars(layer)]
-    trained = {layer for layer in sped_up if layer.weight.requires_grad and _suits_onednn(layer.weight)}
-    originals: dict[Any, Any] = {layer: layer.forward for layer in quantised | trained}
+    trained = {layer for layer in model.modules() if type(layer) is nn.Linear and layer.weight.requires_grad}
+    trained = {layer for layer in trained if rearrange and _fits_onednn(layer.weight)}
+    originals: dict[Any, Any] = {layer: vars(layer).get("forward") for layer in quantised | trained}
     try:
         for layer in originals:
             weight = dequantised_weight(layer) if layer in quantised else layer.weight.detach()
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if _suits_onednn(weight) else weight
+            if rearrange and _fits_onednn(weight):
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
             layer.forward = partial(linear, weight=weight, bias=layer.bias)
         yield
     finally:
         for layer, forward in originals.items():
-            layer.forward = forward
+            vars(layer).pop("forward", None)
+            if forward:
+                layer.forward = forward
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    suits = _PREFER_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
-    return suits and not torch.is_autocast_enabled("cpu")
+    return not torch.compiler.is_compiling() and (weight.is_mkldnn or (_PREFER_ONEDNN and _fits_onednn(weight)))
+
+
+def _fits_onednn(weight: Tensor) -> bool:
+    fits = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
+    return fits and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class Policy(nn.Module):
         activation_checkpointing: Recompute each block's activations for the backward pass.
         frozen: Train nothing: this is the reference model.
         keep_initial_adapter: Hold a frozen copy of an adapter that was trained before, as the reference.
+        compiles: Whether the built-in sampler should compile its decoding step.
     """
 
     model: Any
@@ -59,9 +60,10 @@ class Policy(nn.Module):
         activation_checkpointing: bool = False,
         frozen: bool = False,
         keep_initial_adapter: bool = False,
+        compiles: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder, self.source, self.device = encoder, encoder.source, device
+        self.encoder, self.source, self.device, self.compiles = encoder, encoder.source, device, compiles
         self.compute_dtype = torch.float32 if precision == "32-true" else torch.bfloat16
         # Weights that train stay in float32: in bfloat16 most updates at RL's learning rates would round away.
         dtype = torch.float32 if precision == "bf16-mixed" and not self.source.has_adapter else self.compute_dtype
@@ -82,14 +84,14 @@ class Policy(nn.Module):
             for weight in vision_weights(self.model):
                 weight.requires_grad_(False)
         self.adapter = Adapter(self.model, self.source, keep_initial_adapter) if self.source.has_adapter else None
-        self.fast = fast_path and self._try_fast_path(announce=not frozen)
-        self._saving = recomputing_cheap_activations if self.fast and not activation_checkpointing else nullcontext
         if activation_checkpointing:
             for block in decoder_blocks(self.model):
                 block.forward = partial(_checkpointed, block.forward)
         if mesh is not None:
             shard(self, decoder_blocks(self.model), mesh, dtype, self.compute_dtype)
         self.eval()
+        self.fast = fast_path and self._try_fast_path(announce=not frozen)  # only now are sharded weights on the device
+        self._saving = recomputing_cheap_activations if self.fast and not activation_checkpointing else nullcontext
 
     def train(self, mode: bool = True) -> Self:
         """Always in eval mode: with dropout, one set of weights would give different log-probabilities each time."""
@@ -170,7 +172,8 @@ class Policy(nn.Module):
         prompt = self.encoder.encode(Problem("What is 2 + 3?", images=images))
         words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
         example = Branches(prompt.token_ids, [words[:3], words[-3:]], self.encoder.image_inputs(prompt))
-        reason = enable_fast_path(self.model.eval(), example)
+        with torch.inference_mode(False), torch.no_grad(), whole_weights(self, blocks_too=False):
+            reason = enable_fast_path(self.model, example)
         if reason and announce:
             logger.info(f"'{self.source.name}' takes the plain path, which is slower, because {reason}.")
         return reason is None

@@ -1,4 +1,4 @@
-"""The forward passes: the plain one that every model supports, and the packed one that runs each prompt once."""
+"""The forward passes: the plain one that every model supports, and those that run each prompt once."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from rlreason.policy.attention import Layout, PackedGroups
-from rlreason.policy.cache import GroupCache
+from rlreason.policy.cache import OneToken, Prefill, SlotCache
 
 _PREFILL_TOKENS = 4096
 
@@ -60,34 +60,27 @@ def packed_states(model: Any, batch: Sequence[Branches]) -> Tensor:
         return _states(model, layout, torch.cat(positions, dim=-1), inputs)[0, predictors]
 
 
-class Decoder:
-    """Continues each prompt `group_size` times, one token at a time. `states` predicts each row's next token."""
+def prefill(
+    model: Any, cache: SlotCache, prompts: Sequence[Branches], places: Sequence[int]
+) -> tuple[Tensor, list[int]]:
+    """Store prompts at places in the cache. Gives the state that predicts each one's next token, and its position."""
+    positions = [prompt_positions(model, branches) for branches in prompts]
+    lengths = [len(branches.prompt) for branches in prompts]
+    per_pass = 1 if any(branches.images for branches in prompts) else max(1, _PREFILL_TOKENS // max(lengths))
+    last_states = []
+    for start in range(0, len(prompts), per_pass):
+        part = slice(start, start + per_pass)
+        token_ids = torch.tensor([[token for branches in prompts[part] for token in branches.prompt]])
+        layout = Prefill(cache, lengths[part], places[part], model.device)
+        with model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), prompts[start]) as inputs:
+            states = _states(model, layout, torch.cat(positions[part], dim=-1), inputs)
+        last_states.append(states[0, torch.tensor(layout.sizes).cumsum(0) - 1])
+    return torch.cat(last_states), [int(own.max()) + 1 for own in positions]
 
-    def __init__(self, model: Any, prompts: Sequence[Branches], group_size: int) -> None:
-        self.model = model
-        self.cache = GroupCache([len(branches.prompt) for branches in prompts], group_size, model.device)
-        positions = [prompt_positions(model, branches) for branches in prompts]
-        has_images = any(branches.images for branches in prompts)
-        per_pass = 1 if has_images else max(1, _PREFILL_TOKENS // max(self.cache.prompt_lengths))
-        last_states = []
-        for start in range(0, len(prompts), per_pass):
-            part = slice(start, start + per_pass)
-            token_ids = torch.tensor([[token for branches in prompts[part] for token in branches.prompt]])
-            layout = self.cache.prefill(range(len(prompts))[part])
-            with model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), prompts[start]) as inputs:
-                states = _states(model, layout, torch.cat(positions[part], dim=-1), inputs)
-            last_states.append(states[0, torch.tensor(layout.sizes).cumsum(0) - 1])
-        self.states = torch.cat(last_states).repeat_interleave(group_size, dim=0)
-        self._positions = torch.tensor([int(p.max()) for p in positions], device=model.device)
-        self._positions = self._positions.repeat_interleave(group_size)
 
-    def advance(self, tokens: Tensor, unfinished: Tensor) -> None:
-        """Feed in each row's token. Finished rows leave the batch, which may reorder `cache.slots`."""
-        if not unfinished.all():
-            tokens = tokens[self.cache.keep(unfinished)]
-        self._positions += 1
-        positions = self._positions[self.cache.slots, None]
-        self.states = _states(self.model, self.cache, positions, {"input_ids": tokens[:, None]})[:, 0]
+def next_states(model: Any, layout: OneToken, tokens: Tensor, positions: Tensor) -> Tensor:
+    """`[slots, hidden size]`: the state after one more token in each slot."""
+    return _states(model, layout, positions[:, None], {"input_ids": tokens[:, None]})[:, 0]
 
 
 def prompt_positions(model: Any, branches: Branches) -> Tensor:

@@ -67,8 +67,12 @@ def shard(root: nn.Module, blocks: Sequence[nn.Module], mesh: Any, dtype: torch.
             if type(weight) is nn.Parameter and weight.dtype != wanted:  # neither sharded already nor packed NF4
                 weight.data = weight.data.to(mesh.device_type, wanted)
         # By default the root stays gathered until its backward pass, which a frozen model never has.
-        trains = any(weight.requires_grad for weight in root.parameters())
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not root or not trains)
+        reshard = module is not root or not _trains(root)
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -76,9 +80,12 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 @contextmanager
-def whole_weights(policy: nn.Module) -> Iterator[None]:
-    """Gather a sharded policy once, so that ranks can then run different numbers of passes without each other."""
-    units = [module for module in policy.modules() if isinstance(module, FSDPModule)]
+def whole_weights(policy: nn.Module, blocks_too: bool = True) -> Iterator[None]:
+    """Gather a sharded policy once, so that ranks can then run different numbers of passes without each other.
+
+    Without `blocks_too`, each block still gathers itself as it runs, so all ranks must run the same passes.
+    """
+    units = [module for module in (policy.modules() if blocks_too else [policy]) if isinstance(module, FSDPModule)]
     if units:
         policy([])  # FSDP sets itself up in the first call of its root
     for unit in units:
@@ -90,5 +97,5 @@ def whole_weights(policy: nn.Module) -> Iterator[None]:
         if units:
             policy([])  # FSDP's next backward pass prefetches whatever ran last, which must be the same on all ranks
         for unit in units:
-            unit.set_reshard_after_forward(unit is not policy, recurse=False)
+            unit.set_reshard_after_forward(unit is not policy or not _trains(policy), recurse=False)
             unit.reshard()

@@ -1,8 +1,8 @@
 """Sampling with the policy itself."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from rlreason.errors import require
-from rlreason.policy.cpu_linear import prepared_once
-from rlreason.policy.head import head_logits
-from rlreason.policy.passes import Branches, Decoder, model_inputs
+from rlreason.policy.model import Policy
+from rlreason.policy.passes import Branches, model_inputs
 from rlreason.rollout import Prompt, Sample
 from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.draw import draw
+from rlreason.sampling.engine import Engine, Request
+from rlreason.sampling.step import DecodingStep
 
 
 class BuiltinSampler(Sampler):
@@ -28,80 +29,62 @@ class BuiltinSampler(Sampler):
     def __init__(self, batch_size: int = 128) -> None:
         require(batch_size > 0, f"model.sampler.batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
+        self._step = DecodingStep()
 
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
-        with self.policy.inference(), prepared_once(self.policy.model):
+        with self.policy.inference(), self._step.ready(self.policy):
             yield
 
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], settings: SamplingSettings
     ) -> list[list[Sample]]:
-        policy = self.policy
-        width = min(settings.count, self.batch_size)
-        alone = not policy.fast and any(prompt.images for prompt in prompts)
-        height = 1 if alone else self.batch_size // width
-        groups: list[list[Sample]] = [[] for _ in prompts]
-        for top in range(0, len(prompts), height):
-            batch = [Branches(p.token_ids, [], policy.encoder.image_inputs(p)) for p in prompts[top : top + height]]
-            for left in range(0, settings.count, width):
-                block = torch.tensor([row[left : left + width] for row in seeds[top : top + height]])
-                draws = _Draws(block.flatten().to(policy.device), settings, policy.encoder.stop_ids)
-                (_decode if policy.fast else _generate)(policy.model, batch, block.size(1), draws)
-                for index, sample in enumerate(draws.samples()):
-                    groups[top + index // block.size(1)].append(sample)
-        return groups
+        requests = [
+            Request(prompt, seed, settings.max_new_tokens)
+            for prompt, row in zip(prompts, seeds, strict=True)
+            for seed in row
+        ]
+        if self.policy.fast and requests:
+            samples = Engine(self.policy, self._step, requests, settings, self.batch_size).run()
+        else:
+            samples = self._plain(requests, settings)
+        finite = not any(math.isnan(sum(sample.logprobs)) for sample in samples)
+        require(finite, "The model's logits are not finite. Check its weights and precision.")
+        return [samples[start : start + settings.count] for start in range(0, len(samples), settings.count)]
+
+    def stop(self) -> None:
+        self._step = DecodingStep()
+
+    def _plain(self, requests: list[Request], settings: SamplingSettings) -> list[Sample]:
+        """In batches that each last as long as their longest member. A prompt with images has batches of its own."""
+        share = settings.count if any(request.prompt.images for request in requests) else max(len(requests), 1)
+        parts = (requests[start : start + share] for start in range(0, len(requests), share))
+        batches = (part[left : left + self.batch_size] for part in parts for left in range(0, share, self.batch_size))
+        return [sample for batch in batches for sample in _generate(self.policy, batch, settings)]
 
 
-class _Draws:
-    """The tokens drawn so far for one batch."""
-
-    def __init__(self, seeds: Tensor, settings: SamplingSettings, stop_ids: list[int]) -> None:
-        self.seeds, self.settings, self.stop_ids = seeds, settings, stop_ids
-        self.tokens = seeds.new_zeros(len(seeds), settings.max_new_tokens)
-        self.logprobs = torch.zeros_like(self.tokens, dtype=torch.float32)
-        self.position = 0
-
-    def next(self, logits: Tensor, rows: Tensor | slice) -> Tensor:
-        tokens, logprobs = draw(logits, self.seeds[rows], self.position, self.settings)
-        self.tokens[rows, self.position], self.logprobs[rows, self.position] = tokens, logprobs
-        self.position += 1
-        return tokens
-
-    def samples(self) -> Iterator[Sample]:
-        require(not self.logprobs.isnan().any(), "The model's logits are not finite. Check its weights and precision.")
-        for tokens, logprobs in zip(self.tokens.tolist(), self.logprobs.tolist(), strict=True):
-            end = next((index + 1 for index, token in enumerate(tokens) if token in self.stop_ids), None)
-            yield Sample(tokens[:end], logprobs[:end], truncated=end is None)
-
-
-def _decode(model: Any, batch: list[Branches], group_size: int, draws: _Draws) -> None:
-    """The fast path: each prompt runs once, and finished completions leave the batch."""
-    decoder = Decoder(model, batch, group_size)
-    stop_ids = draws.seeds.new_tensor(draws.stop_ids)
-    while True:
-        tokens = draws.next(head_logits(model, decoder.states), decoder.cache.slots)
-        unfinished = ~torch.isin(tokens, stop_ids)
-        if draws.position == draws.settings.max_new_tokens or not unfinished.any():
-            return
-        decoder.advance(tokens, unfinished)
-
-
-def _generate(model: Any, batch: list[Branches], group_size: int, draws: _Draws) -> None:
+def _generate(policy: Policy, batch: list[Request], settings: SamplingSettings) -> Iterator[Sample]:
     """The plain path: transformers runs the model and its cache, and is left with only our token to choose."""
+    model, seeds = policy.model, torch.tensor([request.seed for request in batch], device=policy.device)
+    drawn: list[tuple[Tensor, Tensor]] = []
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        return torch.full_like(logits, -torch.inf).scatter(-1, draws.next(logits, slice(None))[:, None], 0)
+        drawn.append(draw(logits, seeds, len(drawn), settings))
+        return torch.full_like(logits, -torch.inf).scatter(-1, drawn[-1][0][:, None], 0)
 
-    rows = [torch.tensor(branches.prompt) for branches in batch for _ in range(group_size)]
+    first = Branches(batch[0].prompt.token_ids, [], policy.encoder.image_inputs(batch[0].prompt))
+    rows = [torch.tensor(request.prompt.token_ids) for request in batch]
     token_ids = pad_sequence(rows, batch_first=True, padding_side="left")
     real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     own_defaults = model.generation_config  # they would fill in every setting that ours leaves open
     model.generation_config = GenerationConfig(
-        max_new_tokens=draws.settings.max_new_tokens, eos_token_id=draws.stop_ids or None, pad_token_id=0
+        max_new_tokens=settings.max_new_tokens, eos_token_id=policy.stop_ids or None, pad_token_id=0
     )
     try:
-        with model_inputs(model, token_ids, torch.zeros_like(real).bool(), batch[0]) as inputs:
+        with model_inputs(model, token_ids, torch.zeros_like(real).bool(), first) as inputs:
             model.generate(**inputs, attention_mask=real.to(model.device), logits_processor=[choose], synced_gpus=False)
     finally:
         model.generation_config = own_defaults
+    for tokens, logprobs in zip(*(torch.stack(part, dim=1).tolist() for part in zip(*drawn, strict=True)), strict=True):
+        end = next((index + 1 for index, token in enumerate(tokens) if token in policy.stop_ids), None)
+        yield Sample(tokens[:end], logprobs[:end], truncated=end is None)

@@ -20,18 +20,27 @@ def completion_seeds(*key: int | str, count: int) -> list[int]:
     return [int.from_bytes(digest) >> 1 for digest in digests]
 
 
-def draw(logits: Tensor, seeds: Tensor, position: int, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
-    """One token for each row of `[B, vocabulary]` logits, and its log-probability at the sampling temperature."""
-    rows = max(_CPU_LOGITS // logits.size(-1), 1) if logits.is_cpu else len(logits)
-    tokens, logprobs = [], []
-    for part, part_seeds in zip(logits.float().split(rows), seeds.split(rows), strict=True):
-        scores = (part if settings.temperature in (0, 1) else part / settings.temperature).log_softmax(dim=-1)
-        greedy = settings.temperature == 0
-        tokens.append(
-            scores.argmax(dim=-1) if greedy else _gumbel_max(_truncated(scores, settings), part_seeds, position)
-        )
-        logprobs.append(scores.gather(-1, tokens[-1][:, None])[:, 0])
+def draw(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+    """One token for each row of `[B, vocabulary]` logits, and its log-probability at the sampling temperature.
+
+    `position` is the token's place in its completion: one for all rows, or `[B]`.
+    """
+    positions = position if isinstance(position, Tensor) else torch.full_like(seeds, position)
+    if torch.compiler.is_compiling() or not logits.is_cpu:
+        return _draw(logits, seeds, positions, settings)
+    rows = max(_CPU_LOGITS // logits.size(-1), 1)
+    parts = zip(logits.split(rows), seeds.split(rows), positions.split(rows), strict=True)
+    tokens, logprobs = zip(*(_draw(*part, settings) for part in parts), strict=True)
     return torch.cat(tokens), torch.cat(logprobs)
+
+
+def _draw(logits: Tensor, seeds: Tensor, positions: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+    scores = (logits.float() if settings.temperature in (0, 1) else logits.float() / settings.temperature).log_softmax(
+        -1
+    )
+    greedy = settings.temperature == 0
+    tokens = scores.argmax(dim=-1) if greedy else _gumbel_max(_truncated(scores, settings), seeds, positions)
+    return tokens, scores.gather(-1, tokens[:, None])[:, 0]
 
 
 def _truncated(logprobs: Tensor, settings: SamplingSettings) -> Tensor:
@@ -42,23 +51,23 @@ def _truncated(logprobs: Tensor, settings: SamplingSettings) -> Tensor:
     return logprobs
 
 
-def _gumbel_max(logprobs: Tensor, seeds: Tensor, position: int) -> Tensor:
+def _gumbel_max(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Pick a block of the vocabulary, then a token in it. That is exact, and takes 2 sqrt(V) random numbers, not V.
 
     Inverting the cumulative distribution would take just one, but there rounding in a likely token's probability
     moves the boundaries of all the unlikely ones, so the samples would depend on the batch.
     """
-    width = math.isqrt(logprobs.size(-1) - 1) + 1
+    width = math.ceil(logprobs.size(-1) ** 0.5)
     blocks = pad(logprobs, (0, width * width - logprobs.size(-1)), value=-torch.inf).exp_().view(-1, width, width)
-    block_noise, token_noise = _gumbel(seeds, position, 2 * width).chunk(2, dim=-1)
+    block_noise, token_noise = _gumbel(seeds, positions, 2 * width).chunk(2, dim=-1)
     block = (blocks.sum(dim=-1).log() + block_noise).argmax(dim=-1)
     within = (blocks[torch.arange(len(blocks), device=block.device), block].log() + token_noise).argmax(dim=-1)
     return block * width + within
 
 
-def _gumbel(seeds: Tensor, position: int, count: int) -> Tensor:
+def _gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """`[B, count]` from SplitMix64, which can jump to any place in its stream and so needs no state."""
-    counters = torch.arange(position * count, (position + 1) * count, device=seeds.device) + 1
+    counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     bits = seeds[:, None] + counters * _GOLDEN_RATIO
     bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)

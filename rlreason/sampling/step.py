@@ -1,0 +1,97 @@
+"""The decoding engine's device side: one token for every slot, with fixed shapes and no read on the host."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlreason.policy.cache import OneToken, Sizes, SlotCache
+from rlreason.policy.compiling import CastWeights, CompileError, compiled, mark_shapes_free
+from rlreason.policy.cpu_linear import prepared_once
+from rlreason.policy.head import head_logits
+from rlreason.policy.model import Policy
+from rlreason.policy.passes import next_states
+from rlreason.runtime.distributed import is_sharded
+from rlreason.sampling.base import SamplingSettings
+from rlreason.sampling.draw import draw
+
+
+class Slot(NamedTuple):
+    """A row of the table that a step reads. The step itself advances the first two."""
+
+    token: int  # the last one drawn
+    drawn: int  # how many have been
+    budget: int
+    seed: int
+    seat: int
+    prompt_length: int
+    first_position: int
+
+
+IDLE = Slot(token=0, drawn=1, budget=2, seed=0, seat=-1, prompt_length=0, first_position=0)
+
+
+def decode_step(model: Any, cache: SlotCache, table: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+    """Feed in each slot's token, and draw the next. Gives the next table, and the new tokens' log-probabilities."""
+    tokens, drawn, budgets, seeds, seats, prompt_lengths, first_positions = table.unbind(dim=1)
+    layout = OneToken(cache, drawn - 1, seats, prompt_lengths)
+    states = next_states(model, layout, tokens, first_positions + drawn - 1)
+    tokens, logprobs = draw(head_logits(model, states), seeds, drawn, settings)
+    advanced = torch.stack([tokens, torch.minimum(drawn + 1, budgets - 1)], dim=1)  # past its budget, a slot stays put
+    return torch.cat([advanced, table[:, 2:]], dim=1), logprobs
+
+
+class DecodingStep:
+    """Runs `decode_step`, compiled if the policy asks for it, and holds what must outlive a rollout for that."""
+
+    def __init__(self) -> None:
+        self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
+        self._has_failed = self._is_captured = False
+        self._cache: SlotCache | None = None
+        self._casts = CastWeights()
+
+    @contextmanager
+    def ready(self, policy: Policy) -> Iterator[None]:
+        """Put the weights in the form that suits a decoding loop."""
+        if policy.compiles and policy.fast and not (self._compiled or self._has_failed):
+            # A CUDA graph needs every address to stay, and FSDP gathers the weights anew for each rollout.
+            self._is_captured = policy.device.type == "cuda" and not is_sharded(policy)
+            self._compiled = compiled(decode_step, self._is_captured)
+        with prepared_once(policy.model, rearrange=not self._compiled):
+            if not self._compiled:
+                yield
+                return
+            with self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured):
+                yield
+
+    def cache(self, sizes: Sizes, seats: int) -> SlotCache:
+        """A new one, which goes with its rollout; but a captured step keeps its own, for the sake of its addresses."""
+        cache = self._cache or SlotCache(sizes, seats)
+        cache.resize(sizes)
+        cache.seats, self._cache = seats, cache if self._is_captured else None
+        return cache
+
+    def run(
+        self, policy: Policy, cache: SlotCache, slots: Sequence[Slot], settings: SamplingSettings, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        """`[slots, steps]` twice: the tokens and their log-probabilities."""
+        table = torch.tensor(slots, device=policy.device)
+        tokens, logprobs = table.new_empty(len(slots), steps), table.new_empty(len(slots), steps, dtype=torch.float32)
+        if self._compiled:
+            mark_shapes_free(table, cache.tensors())
+        for step in range(steps):
+            # Copied at once, because a CUDA graph's next run overwrites its results.
+            table[:], logprobs[:, step] = self._step(policy.model, cache, table, settings)
+            tokens[:, step] = table[:, 0]
+        return tokens, logprobs
+
+    def _step(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        try:
+            return (self._compiled or decode_step)(*arguments)
+        except CompileError as error:
+            warnings.warn(f"model.compile has no effect, and decoding runs uncompiled: {error}", stacklevel=1)
+            self._compiled, self._has_failed, self._is_captured = None, True, False
+            return decode_step(*arguments)
