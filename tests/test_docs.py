@@ -120,7 +120,7 @@ def test_the_manuals_samplers_agree_with_the_trainer_and_with_each_other(tiny, t
 
     class Engine(names["WithOwnCopy"]):
         def sample(self, *request):
-            plain = names["OneByOne"](use_cache=False)
+            plain = names["OneByOne"]()
             plain.policy = SimpleNamespace(model=self.engine, device=self.policy.device, stop_ids=self.policy.stop_ids)
             return plain.sample(*request)
 
