@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: quickstart test test-processes test-install test-gpu test-all lint
+.PHONY: quickstart test test-compiled test-processes test-install test-gpu test-all lint
 
 quickstart: .venv/installed
 	$(BIN)/rlreason fit --config configs/quickstart.yaml \
@@ -11,6 +11,9 @@ quickstart: .venv/installed
 
 test: .venv/installed
 	$(PYTEST) -n 2 $(ARGS)
+
+test-compiled: .venv/installed
+	$(PYTEST) -n 2 -m compiled $(ARGS)
 
 test-processes: .venv/installed
 	$(PYTEST) -m multiprocess $(ARGS)
@@ -21,7 +24,7 @@ test-install: .venv/installed
 test-gpu: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu -rs $(ARGS)
 
-test-all: lint test test-processes test-install test-vllm
+test-all: lint test test-compiled test-processes test-install test-vllm
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,11 +15,18 @@ from statistics import median
 from typing import Any
 
 import transformers
-from small_model import addition_rows, warmed_up_adder
+from small_model import addition_rows, deep_and_narrow, warmed_up_adder
 
 from rlreason.data import load_problems
 
 Job = dict[str, Any]
+# Prompts, their tokens, the most new tokens, and a micro-batch: TRL's in completions, ours in tokens.
+GSM8K_SHAPES = {
+    "gsm8k": (4, 90, 256, 8, 2160),
+    "short": (4, 90, 64, 8, 720),
+    "qlora": (4, 90, 64, 8, 720),
+    "long": (2, 415, 32, 4, 720),
+}
 TRL_OPTIONS = {
     "continuous batching": {"trl_options": {"use_transformers_continuous_batching": True}},
     "static cache": {"trl_options": {"cache_implementation": "static"}},
@@ -27,15 +34,17 @@ TRL_OPTIONS = {
 
 
 def main() -> None:
-    workloads = ["short", "long", "qlora", "trl-options", "accuracy", "overhead", "scaling"]
+    workloads = ["gsm8k", "calls", "short", "long", "qlora", "trl-options", "accuracy", "overhead", "scaling"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=workloads, help=f"any of {', '.join(workloads)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", help="GSM8K's train.jsonl; by default it comes from the hub")
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1, help="of each run; the last is the one reported")
-    parser.add_argument("--micro_batch_tokens", type=int, default=720, help="ours; the default holds one group")
+    parser.add_argument("--steps", type=int, default=2, help="of each run; the last is the one reported")
+    parser.add_argument("--micro_batch_tokens", type=int, help="ours; the default holds one group")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="ours, on every workload and not only on calls")
+    parser.add_argument("--without_onednn", action="store_true", help="one more run of ours, after the last pair")
     parser.add_argument("--alone", action="store_true", help="leave TRL out, for tuning")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for the small models")
     settings = parser.parse_args()
@@ -57,19 +66,23 @@ def main() -> None:
             ours, theirs = gsm8k_jobs(settings, "short")
             seconds = run(ours)["step"]
             for option, changes in TRL_OPTIONS.items():
-                patience = 15 + 10 * seconds
+                patience = 15 + 10 * seconds * settings.steps
                 figures = run(theirs | changes, patience)
                 result = figures and f"{figures['step']:.1f} s, {figures['step'] / seconds:.2f} times ours"
                 print(f"{option}: {result or f'failed, or had not ended after {patience:.0f} s'}")
         else:
-            ours, theirs = gsm8k_jobs(settings, name)
-            compare([(run(ours), {} if settings.alone else run(theirs)) for _ in range(settings.pairs)])
+            ours, theirs = call_bound_jobs(settings) if name == "calls" else gsm8k_jobs(settings, name)
+            pairs = [(run(ours), {} if settings.alone else run(theirs)) for _ in range(settings.pairs)]
+            compare(pairs)
+            if settings.without_onednn:
+                print("Without oneDNN, beside the last pair's TRL:")
+                compare([(run(ours | {"onednn": False}), pairs[-1][1])])
 
 
 def gsm8k_jobs(settings: argparse.Namespace, name: str) -> tuple[Job, Job]:
     """A long prompt is a question after two solved ones. Both trainers get micro-batches of about the same size."""
     problems = load_problems(settings.data or {"path": "openai/gsm8k", "subset": "main"})[:300]
-    count, length, new_tokens, micro_batch = (2, 415, 32, 4) if name == "long" else (4, 90, 64, 8)
+    count, length, new_tokens, completions, tokens = GSM8K_SHAPES[name]
     texts = [problem.prompt for problem in problems]
     if name == "long":
         solved = [f"{problem.prompt}\n{problem.columns['answer']}\n\n" for problem in problems]
@@ -80,9 +93,20 @@ def gsm8k_jobs(settings: argparse.Namespace, name: str) -> tuple[Job, Job]:
         key=lambda p: abs(len(tokenizer.apply_chat_template(p, add_generation_prompt=True)["input_ids"]) - length)
     )
     job = {"model": settings.model, "rows": [{"prompt": prompt} for prompt in prompts[:count]], "prompts": count}
-    job |= {"new_tokens": new_tokens, "steps": settings.steps, "qlora": name == "qlora", "bf16": settings.bf16}
-    ours = job | {"trainer": "rlreason", "micro_batch": settings.micro_batch_tokens}
-    return ours, job | {"trainer": "trl", "micro_batch": micro_batch}
+    return both_jobs(settings, job | {"new_tokens": new_tokens, "qlora": name == "qlora"}, completions, tokens)
+
+
+def call_bound_jobs(settings: argparse.Namespace) -> tuple[Job, Job]:
+    """So deep and narrow that calls cost more than arithmetic, as on a GPU. Its prompts are too short to save on."""
+    job = {"model": deep_and_narrow(settings.folder / "narrow"), "rows": addition_rows("train")[:4], "prompts": 4}
+    ours, theirs = both_jobs(settings, job | {"new_tokens": 384}, 8, 3080)
+    return ours | {"compile": True}, theirs
+
+
+def both_jobs(settings: argparse.Namespace, job: Job, completions: int, tokens: int) -> tuple[Job, Job]:
+    job |= {"steps": settings.steps, "bf16": settings.bf16}
+    ours = {"trainer": "rlreason", "micro_batch": settings.micro_batch_tokens or tokens, "compile": settings.compile}
+    return job | ours, job | {"trainer": "trl", "micro_batch": completions}
 
 
 def compare(pairs: list[tuple[Job, Job]]) -> None:
@@ -92,11 +116,20 @@ def compare(pairs: list[tuple[Job, Job]]) -> None:
     print(f"rlreason step / floor: {spread(figures['step'] / figures['floor'] for figures in ours)}")
     for name, runs in [("rlreason", ours), *([(f"TRL {theirs[0]['version']}", theirs)] if theirs[0] else [])]:
         print(f"{name} seconds: {spread(figures['step'] for figures in runs)}")
-        print(f"{name} tokens a second: {spread(figures['tokens'] / figures['step'] for figures in runs)}")
+        print(f"{name} first step's seconds, with any compiling: {spread(figures['first'] for figures in runs)}")
+        print(f"{name} completion tokens: {spread(figures['tokens'] for figures in runs)}")
+        print(f"{name} ms a token: {spread(1000 * per_token(figures) for figures in runs)}")
         print(f"{name} peak GiB: {spread(figures['peak_gib'] for figures in runs)}")
     if theirs[0]:
         print(f"speed ratio: {spread(trl['step'] / own['step'] for own, trl in pairs)}")
+        print(f"speed ratio for a token: {spread(per_token(trl) / per_token(own) for own, trl in pairs)}")
         print(f"memory ratio: {spread(own['peak_gib'] / trl['peak_gib'] for own, trl in pairs)}")
+    sys.stdout.flush()
+
+
+def per_token(figures: Job) -> float:
+    """The two trainers draw other lengths."""
+    return figures["step"] / figures["tokens"]
 
 
 def time_to_accuracy(settings: argparse.Namespace) -> None:
@@ -150,7 +183,7 @@ def run(job: Job, patience: float | None = None) -> Job:
 
 def spread(values: Iterable[float]) -> str:
     ordered = sorted(values)
-    return f"{median(ordered):.3g} ({ordered[0]:.3g} to {ordered[-1]:.3g})"
+    return f"{median(ordered):.4g} ({ordered[0]:.4g} to {ordered[-1]:.4g})"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One benchmark run in a process of its own: a JSON job comes in on standard input, and its figures go to a file."""
 
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -30,6 +31,8 @@ class Job:
     learning_rate: float = 1e-6
     qlora: bool = False
     bf16: bool = False
+    compile: bool = False
+    onednn: bool = True
     all_estimators: bool = False  # DMPO(Decomposed(BNPO())) in place of GRPO
     trl_options: dict[str, Any] = field(default_factory=dict)
     held_out: list[dict[str, str]] = field(default_factory=list)  # with these, reward right answers and stop at `goal`
@@ -74,6 +77,7 @@ class Clock:
         memory = {"peak_gib": _peak_memory(), "growth_gib": _peak_memory() - self.memory_before}
         return memory | {
             "step": self.seconds[-1],
+            "first": self.seconds[0],
             "total": sum(self.seconds),
             "steps": len(self.seconds),
             "reached": self.reached,
@@ -88,6 +92,8 @@ def run_rlreason(job: Job, folder: str) -> dict[str, Any]:
     from rlreason import callbacks as ours
     from rlreason.learn.update import Learner
 
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"  # so that every run compiles from nothing
+    torch.backends.mkldnn.enabled = job.onednn
     clock, spent = Clock(job), [0.0]
     advantage = ours.DMPO(ours.Decomposed()) if job.all_estimators else ours.GRPO()
     for owner, names in [
@@ -117,6 +123,7 @@ def run_rlreason(job: Job, folder: str) -> dict[str, Any]:
         max_new_tokens=job.new_tokens,
         learning_rate=job.learning_rate,
         micro_batch_tokens=job.micro_batch,
+        compile=job.compile,
         **({"lora": LoRA(16), "quantization": "nf4"} if job.qlora else {}),
     )
     timing = Timing()

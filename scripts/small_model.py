@@ -33,6 +33,20 @@ def warmed_up_adder(folder: str | Path, accuracy: float = 0.3) -> str:
     return warmed_up(folder, examples, token_pattern=".", until_probability=accuracy)
 
 
+def deep_and_narrow(folder: Path) -> str:
+    """The folder of a random Llama with 28 layers of width 32, whose 257 tokens are the bytes and a stop token."""
+    tokens = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=257, num_hidden_layers=28, bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def warmed_up(
     folder: str | Path,
     examples: Sequence[Example],

@@ -188,9 +188,11 @@ def test_a_step_runs_each_prompt_once_a_pass_and_no_group_without_gradient(tiny,
     run = fit(tiny(), tmp_path, counter, **options, **SGD)
     rollout = run.rollouts[0]
     tokens = torch.tensor([len(group.prompt.token_ids) for group in rollout.groups]) + (rollout.lengths - 1).sum(dim=1)
-    assert sum(counter.sampling) == tokens.sum()
+    prefill, *decoding = counter.sampling
+    assert prefill == sum(len(group.prompt.token_ids) for group in rollout.groups)
+    assert 1 <= sum(decoding) / (rollout.lengths - 1).sum() < 1.5  # the rest is idle slots, which fill a bucket
     assert sum(counter.training) == tokens[~rollout.rewards.tied].sum() < tokens.sum()
-    assert sum(counter.logits) == rollout.lengths.sum()
+    assert counter.logits == [7 * 16, *decoding]
     assert_plain(run, tiny(), PolicyLoss())
 
 

@@ -33,7 +33,7 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 @contextmanager
 def prepared_once(model: nn.Module, rearrange: bool = True) -> Iterator[None]:
-    """For a decoding loop. On a CPU, bitsandbytes would unpack each weight for each token, and the product rearrange it.
+    """For a decoding loop. On a CPU, bitsandbytes would unpack a weight for each token, and oneDNN rearrange it.
 
     Of the unquantised weights only those that train are copied, into the room that their gradients take later.
     """
