@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+EXTRAS := dev,gym,lora,report,tasks,vision
 
-.PHONY: quickstart test test-processes test-install test-gpu test-all lint
+.PHONY: quickstart test test-processes test-install test-gpu test-oldest test-all lint
 
-quickstart: .venv/installed
+quickstart: .venv/installed-core
 	$(BIN)/rlreason fit --config configs/quickstart.yaml \
 		--trainer.default_root_dir runs/quickstart-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
@@ -21,6 +22,10 @@ test-install: .venv/installed
 test-gpu: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu -rs $(ARGS)
 
+# The lowest versions that pyproject.toml accepts, in an environment of their own. Run it after changing a range.
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 $(ARGS)
+
 test-all: lint test test-processes test-install test-vllm
 
 lint: .venv/installed
@@ -28,9 +33,19 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rlreason callbacks
 
-.venv/installed: pyproject.toml requirements/pinned.txt
+.venv/installed-core: pyproject.toml requirements/pinned.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --editable '.[dev,gym,lora,report,tasks,vision]'
+	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --editable .
+	touch $@
+
+# The gym extra needs a C compiler, so the quickstart does without the extras.
+.venv/installed: .venv/installed-core
+	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml requirements/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint requirements/oldest.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 include vllm.mk

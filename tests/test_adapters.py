@@ -97,11 +97,14 @@ def test_exports_give_the_policys_logits_in_a_process_with_plain_transformers(ti
         ("conv", "gpt2", QLORA),
     ]:
         logits = saved_fit(tiny(kind), tmp_path / name, **options).module.policy.model(TOKENS).logits.detach()
-        assert (logits - plain_model(tiny(kind))(TOKENS).logits).abs().max() > 0.1
+        source = ModelSource(tiny(kind), options.get("lora"), options.get("quantization"))
+        untrained = Policy(PromptEncoder(source), torch.device("cpu")).model  # quantising alone moves the logits
+        assert (logits - untrained(TOKENS).logits).abs().max() > 0.1
         main(["export", str(tmp_path / name / "checkpoints/last.ckpt"), str(tmp_path / name / "out")])
         expected |= {str(tmp_path / name / folder): logits for folder in ("model", "out")}
-    code = (
-        "import sys, torch, transformers as t; sys.modules['rlreason'] = None\n"
+    code = (  # with peft at hand, transformers would also load a folder that holds only an adapter
+        "import sys; sys.modules['rlreason'] = sys.modules['peft'] = None\n"
+        "import torch, transformers as t\n"
         "for folder in sys.argv[1:]:\n"
         "    assert t.AutoTokenizer.from_pretrained(folder).chat_template\n"
         "    model = t.AutoModelForCausalLM.from_pretrained(folder)\n"

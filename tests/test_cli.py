@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning.fabric.accelerators import MPSAccelerator
 from support import read_lines, read_metrics, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -230,6 +231,7 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("--trainer.accumulate_grad_batches 2", "Raise data.prompts_per_step."),
         ("--trainer.limit_val_batches 1", "Set data.val_limit."),
         ("--trainer.val_check_interval 0.5", "Give a number of steps."),
+        ("--trainer.val_check_interval 00:01:00:00", "as a duration"),
         ("--trainer.val_check_interval 0", "at least 1 step"),
         ("--trainer.default_root_dir train.jsonl", "is a file"),
         ("--model.loss.beta 0.1", "model.loss.kl_weight"),
@@ -246,6 +248,15 @@ def test_a_mistake_gets_one_line_before_the_model_loads(fit, tiny, tmp_path, cap
             (weightless / file.name).write_bytes(file.read_bytes())
     options = mistake.split() if mistake.startswith("--") else config(mistake)
     assert message in refusal(capsys, fit, "--model.name", str(weightless), *options)
+
+
+def test_a_mac_takes_its_cpu_and_says_so_unless_its_gpu_was_asked_for(fit, capsys, monkeypatch):
+    monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
+    assert "Set trainer.accelerator cpu" in refusal(capsys, fit, "--trainer.accelerator=mps")
+    fit("--trainer.accelerator=auto")
+    assert "".join(capsys.readouterr()).count("runs on the CPU") == 1
+    assert len(read_metrics("run")) == 2
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["trainer"]["accelerator"] == "auto"
 
 
 def test_a_missing_extra_is_named(fit, capsys, monkeypatch):

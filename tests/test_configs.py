@@ -11,11 +11,22 @@ OVERLAYS = [name for name, text in CONFIGS.items() if text.startswith("# Overlay
 RECIPES = [name for name in CONFIGS if name not in OVERLAYS and not name.startswith("eval_")]
 
 
+def settings_of(*options):
+    """As `config.yaml` holds them: without the list of files that were read, which would always differ."""
+    cli = CLI(list(options))
+    return cli.parser.dump(cli.config, skip_none=False)
+
+
+def test_a_config_that_repeats_the_settings_changes_nothing(tmp_path):
+    (tmp_path / "same.yaml").write_text("model: {group_size: 8}")
+    assert settings_of("--config=quickstart", f"--config={tmp_path}/same.yaml") == settings_of("--config=quickstart")
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_config_loads_and_changes_something(name):
     before = ["--config", "quickstart"] if name in OVERLAYS else []
     after = ["--model.sampler.url=http://127.0.0.1:8000"] if name == "vllm_server" else []
-    assert CLI([*before, "--config", name, *after]).config != CLI(before).config
+    assert settings_of(*before, "--config", name, *after) != settings_of(*before)
 
 
 @pytest.mark.parametrize("name", RECIPES)

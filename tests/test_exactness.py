@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlreason import PolicyLoss
 from rlreason.callbacks import DMPO, GRPO, Reinforce
+from rlreason.policy import cpu_linear
 from rlreason.policy.attention import PackedGroups
 from rlreason.policy.cpu_linear import OneDNNProduct
 from rlreason.policy.encoder import PromptEncoder
@@ -292,18 +294,39 @@ def test_onednn_products_equal_torchs_own():
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 
-def test_layers_wide_enough_for_onednn_give_the_plain_gradients(tiny, tmp_path):
+@pytest.fixture
+def onednn_products(monkeypatch):
+    """Prefers oneDNN as on AMD's processors, and counts its products by the kind of their second factor."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    counts, product = Counter(), cpu_linear._product
+
+    def counted(inputs, weight):
+        counts["rearranged" if weight.is_mkldnn else "forward" if weight.is_contiguous() else "backward"] += 1
+        return product(inputs, weight)
+
+    monkeypatch.setattr(cpu_linear, "_PREFER_ONEDNN", True)
+    monkeypatch.setattr(cpu_linear, "_product", counted)
+    return counts
+
+
+def test_layers_wide_enough_for_onednn_give_the_plain_gradients(tiny, tmp_path, onednn_products):
     wide = tiny("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.03)
-    assert_plain(fit(wide, tmp_path, GRPO(), **SGD), wide, PolicyLoss())
+    run = fit(wide, tmp_path, GRPO(), **SGD)
+    assert run.module.policy.fast
+    assert onednn_products["forward"] and onednn_products["backward"]
+    assert_plain(run, wide, PolicyLoss())
 
 
-def test_wide_layers_decode_with_each_steps_own_weights(tiny, tmp_path):
+def test_wide_layers_decode_with_each_steps_own_weights(tiny, tmp_path, onednn_products):
     wide = tiny("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.03)
     run = fit(wide, tmp_path, GRPO(), steps=3, **SGD)
     assert len(run.rollouts) == 3
+    assert onednn_products["rearranged"]
     assert all(rollout.metrics["sampler/logprob_gap"] < 1e-5 for rollout in run.rollouts)
 
 
+@pytest.mark.usefixtures("onednn_products")
 def test_a_decoding_loop_in_bfloat16_casts_a_wide_weight_once(tiny):
     class Casts(TorchDispatchMode):
         count = 0

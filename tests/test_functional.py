@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rlreason import RLReasonError, functional
-from rlreason.callbacks import BNPO, DMPO, GRPO, RLOO, Decomposed, Reinforce
+from rlreason.callbacks import BNPO, DMPO, GRPO, RLOO, Decomposed, Reinforce, ReinforcePlusPlus
 from rlreason.learn.loss import PolicyLoss
 from rlreason.rollout import Rewards
 
@@ -101,6 +101,23 @@ class TestEveryEstimator:
         advantages = estimator.advantages(rewards_of([[1, 0, NAN, 0], [1, 1, 0, NAN], [NAN] * 4]))
         expected = estimator.advantages(rewards_of([[1, 0, 0], [1, 1, 0]])).tolist()
         assert_equal(advantages, [[*expected[0][:2], 0, expected[0][2]], [*expected[1], 0], [0] * 4])
+
+
+@pytest.mark.parametrize("size", [3, 6, 7])
+@pytest.mark.parametrize(
+    "estimator",
+    [*ESTIMATORS, GRPO(epsilon=0), ReinforcePlusPlus(baseline=True)],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_equal_rewards_whose_mean_is_rounded_give_exactly_zero(estimator, size):
+    rewards = rewards_of([[hundredths / 100] * size for hundredths in range(1, 100)])
+    assert (rewards.total.nanmean(dim=1) != rewards.total[:, 0]).any()  # the mean of 4 or 8 may well be exact
+    assert rewards.tied.all()
+    assert not estimator.advantages(rewards).any()
+
+
+def test_rewards_that_differ_by_very_little_are_not_taken_for_equal():
+    assert_equal(GRPO(epsilon=0).advantages(rewards_of([[0, 1e-9, 2e-9]])), [[-1, 0, 1]])
 
 
 def test_a_reward_missing_for_a_whole_group_leaves_that_groups_range():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -91,6 +92,11 @@ def test_other_spellings_of_the_gold_answer_are_correct(scorer, gold, answer):
         ("4", r"x=5 \text{ or maybe } x=4"),
         ("4", "not 5 but $4$ ???"),
         ("9", "4 5"),
+        ("124", "12"),
+        ("12", "124"),
+        ("x+12", "12"),
+        ("New York", "York"),
+        ("York", "New York"),
         ("dog", "god"),
         ("no", "on"),
         ("4", "4" + " + 0" * 1000),
@@ -98,6 +104,18 @@ def test_other_spellings_of_the_gold_answer_are_correct(scorer, gold, answer):
 )
 def test_wrong_answers_and_hedges_score_zero(scorer, gold, answer):
     assert correct(scorer, [boxed(gold, answer)]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("marker", "form"), [("boxed", r"\boxed{%s}"), ("####", "#### %s"), ("<a>", "<a>%s</a>"), ("whole", "%s")]
+)
+def test_no_marker_pays_for_an_empty_answer_or_for_a_stray_number_in_an_equation(marker, form):
+    wrong = [("x^2+3y=0", "2x-y+7=0"), ("7", "2x-y+7=0"), ("7", "It may be 7")]
+    wrong += [(gold, empty) for gold in ("0", "x+1", "Paris") for empty in ("", " ", "$$", r"\text{}", "{}")]
+    right = [("x^2+3y=0", "3y+x^2=0"), ("0", "0"), ("Paris", "paris")]
+    with closing(Scorer(["correct"], answer_marker=marker)) as scorer:
+        scores = correct(scorer, [Completion(Problem("q", gold), form % answer) for gold, answer in wrong + right])
+    assert [pair for pair, score in zip(wrong + right, scores, strict=True) if score] == right
 
 
 def test_an_answer_that_is_only_mentioned_or_thought_scores_zero(scorer):

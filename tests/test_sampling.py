@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import torch
 from scipy import stats
 from support import PROMPTS, Scripted, fit, plain_model, plain_scores, write_rows
 from tiny_models import BOS, EOS, TEMPLATE, TURN
+from transformers import AutoConfig
 
 from rlreason import PolicyLoss, RLReasonError
 from rlreason.errors import SamplerError
@@ -93,13 +96,18 @@ def test_greedy_output_with_checkpointing_equals_plain_generation(tiny):
     )
 
 
-def test_every_stop_token_of_the_tokenizer_and_the_generation_config_ends_a_completion(tiny):
-    folder = tiny(generation=(("eos_token_id", TURN),))
-    samples = sample(folder, ["Go"], SamplingSettings(200, 20))[1][0]
-    assert {s.token_ids[-1] for s in samples if not s.truncated} == {EOS, TURN}
-    assert all(len(s.token_ids) == 20 for s in samples if s.truncated)
-    assert not any({EOS, TURN} & set(s.token_ids[:-1]) for s in samples)
-    assert PromptEncoder(ModelSource(folder), stop_tokens=["0"]).stop_ids == [EOS, TURN, 5]
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_every_stop_token_of_the_tokenizer_and_the_generation_config_ends_a_completion(tiny, tmp_path, fast_path):
+    """No two places name the same token, so leaving out any of them shows."""
+    folder = str(shutil.copytree(tiny(generation=(("eos_token_id", (TURN, 40)),)), tmp_path / "model"))
+    AutoConfig.from_pretrained(folder, eos_token_id=41).save_pretrained(folder)
+    stops = [EOS, TURN, 40, 41]
+    samples = sample(folder, ["Go"], SamplingSettings(400, 10), fast_path=fast_path)[1][0]
+    assert {s.token_ids[-1] for s in samples if not s.truncated} == set(stops)
+    assert {len(s.token_ids) for s in samples if s.truncated} == {10}
+    assert {s.truncated for s in samples if s.token_ids[9:] and s.token_ids[9] in stops} == {False}  # just in time
+    assert not any(set(stops) & set(s.token_ids[:-1]) for s in samples)
+    assert PromptEncoder(ModelSource(folder), stop_tokens=["0"]).stop_ids == sorted([*stops, 5])
 
 
 @pytest.mark.parametrize("prompt", ["Hi", "<bos>Hi", [{"role": "user", "content": "Hi"}]])
@@ -151,13 +159,19 @@ def test_places_steps_and_seeds_all_draw_differently_and_a_seed_repeats(tiny, tm
     assert len({str(group) for step in first + other for group in step}) == 8
 
 
-def test_the_format_reward_knows_that_the_template_opened_the_thinking_tag(tiny, tmp_path):
+@pytest.mark.parametrize("think", [True, False])
+def test_the_format_reward_knows_that_the_template_opened_the_thinking_tag(tiny, tmp_path, think):
+    """The tags in the system prompt and in the question open and close nothing."""
     folder = tiny(template=TEMPLATE.replace("a:{% endif", "a:<think>\n{% endif"), stop_tokens=0)
     encode = PromptEncoder(ModelSource(folder)).tokenizer.encode
-    completions = [[*encode(text, add_special_tokens=False), EOS] for text in (r"hm</think>\boxed{2}", r"\boxed{2}")]
-    rewards = [{"function": "format", "options": {"think": True}}]
-    run = fit(folder, tmp_path, sampler=Scripted(completions), group_size=2, rewards=rewards, max_new_tokens=30)
-    assert run.rollouts[0].rewards.total[0].tolist() == [1, 0]
+    texts = [r"hm</think>\boxed{2}", r"\boxed{2}", r"<think>hm</think>\boxed{2}"]
+    completions = [[*encode(text, add_special_tokens=False), EOS] for text in texts]
+    rewards = [{"function": "format", "options": {"think": think}}, "correct"]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1+1? Do <think> first.", "answer": "2"}])
+    data = {"train": rows, "system_prompt": "Reason in <think> and </think>.", "prompts_per_step": 1}
+    options = {"sampler": Scripted(completions), "group_size": 3, "max_new_tokens": 30}
+    run = fit(folder, tmp_path, rewards=rewards, data=data, **options)
+    assert run.rollouts[0].rewards.values[0].T.tolist() == [[1, 0, 0], [1, 0, 1]]
 
 
 def test_an_overlong_prompt_near_the_end_is_found_before_the_model_loads(tiny, tmp_path):

@@ -69,6 +69,20 @@ def test_qlora_trains_and_validates_and_syncs_leave_its_base_as_it_was(tiny, tmp
         assert sampler.gaps[-1] < 0.1
 
 
+@pytest.mark.parametrize("options", [{}, {"lora": LoRA(8)}], ids=["full", "lora"])
+def test_sleep_loses_neither_the_base_nor_the_trained_weights(tiny, options):
+    sleeping = Colocated(ON_CPU | {"worker_cls": "vllm_worker.SleepingWorker"})
+    with started(sleeping, text_model(tiny), **options) as sampler:
+        sampler._sleeps = True  # as on CUDA
+        sampler._sleep()
+        for changed in (True, False, True, False):
+            assert sampler._engine.collective_rpc("is_empty") == [True]
+            if changed:
+                shake(sampler.policy, 0.05)
+            draw(sampler, [LONG_PROMPT], changed=changed)
+        assert max(sampler.gaps) < 1e-4
+
+
 def test_a_skipped_sync_stops_the_run_with_a_checkpoint(tiny, tmp_path):
     class Forgetful(Colocated):
         def serving(self, weights_changed):

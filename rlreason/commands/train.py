@@ -12,6 +12,7 @@ from typing import Any
 import transformers
 from jsonargparse import _typehints
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -155,6 +156,9 @@ class CLI(LightningCLI):
             settings["max_epochs"] = 1
         if settings["strategy"] == "fsdp":
             settings["strategy"] = FSDP2Strategy()
+        if settings["accelerator"] == "auto" and MPSAccelerator.is_available():
+            logger.info("Apple's GPU (MPS) is not supported, so this runs on the CPU.")
+            settings["accelerator"] = "cpu"
         try:
             trainer = self.trainer_class(**settings)
         except Exception as error:  # Lightning refuses settings with several kinds of exception

@@ -42,7 +42,7 @@ def check_flags(trainer: Trainer) -> None:
     require(
         trainer.strategy.root_device.type in ("cpu", "cuda"), "Only CUDA and CPUs work. Set trainer.accelerator cpu."
     )
-    interval = trainer.val_check_interval
+    interval = getattr(trainer, "val_check_interval", None)  # not set for a duration, which each rank would time alone
     require(not isinstance(interval, int) or interval > 0, "trainer.val_check_interval must be at least 1 step.")
     for used, flag, advice in [
         (trainer.gradient_clip_val, "gradient_clip_val", "Set model.max_grad_norm."),
@@ -55,6 +55,7 @@ def check_flags(trainer: Trainer) -> None:
             "Set data.val_limit.",
         ),
         (trainer.check_val_every_n_epoch not in (None, 1), "check_val_every_n_epoch", "Set val_check_interval."),
+        (not isinstance(interval, int | float), "val_check_interval as a duration", "Give a number of steps."),
         (isinstance(interval, float) and interval != 1, "val_check_interval as a fraction", "Give a number of steps."),
     ]:
         require(not used, f"trainer.{flag} does not apply here, where one step is one rollout. {advice}")
@@ -88,7 +89,7 @@ def start_at(trainer: Trainer, step: int) -> None:
 
 def validate_if_last(trainer: Trainer) -> None:
     if trainer.global_step == trainer.max_steps:
-        trainer.val_check_batch, trainer._val_check_time_interval = 1, None
+        trainer.val_check_batch = 1
 
 
 def _limits(trainer: Trainer, batches: float) -> bool:
