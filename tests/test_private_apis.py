@@ -1,8 +1,8 @@
-"""What we use of other libraries that they do not promise to keep. Each use has one file, and one test here."""
+"""What we use of other libraries that they do not promise to keep. Each use has one file, and a test here."""
 
 import ast
 import re
-from functools import wraps
+from functools import partial, wraps
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,9 +19,11 @@ from torch.nn.functional import silu
 from transformers import AutoModelForCausalLM
 
 from rlreason.callbacks import Checkpoints
+from rlreason.policy.compiling import compiled, mark_shapes_free
 
 ROOT = Path(__file__).parents[1]
 TOKENS = torch.arange(5, 30)[None]
+NAMED_TUPLES_OWN = {"_asdict", "_fields", "_replace"}  # public, despite their spelling
 # pyproject.toml holds vLLM to one minor release, so that needs no test.
 USES = {("rlreason/sampling/vllm_colocated.py", "_finalizer")}
 
@@ -60,6 +62,7 @@ def names_in(file):
                 names["on others"].add(name)
             case ast.ClassDef(body=body):
                 names["defined"].update(method.name for method in body if isinstance(method, ast.FunctionDef))
+                names["defined"].update(f.target.id for f in body if isinstance(f, ast.AnnAssign) and f.value)
     return names
 
 
@@ -70,10 +73,7 @@ def foreign_private_names():
     for file, names in files.items():
         unmatched = (names["defined"] - used - names["on others"]) | (names["on self"] - defined)
         for name in names["foreign"] | unmatched | (names["on others"] - names["defined"]):
-            if re.fullmatch(r"_[a-zA-Z]\w+", name) and name not in (
-                "_asdict",
-                "_replace",
-            ):  # a named tuple's are public
+            if re.fullmatch(r"_[a-zA-Z]\w+", name) and name not in NAMED_TUPLES_OWN:
                 yield file.relative_to(ROOT).as_posix(), name
 
 
@@ -178,6 +178,41 @@ def test_autograds_nodes_show_their_inputs_and_a_view_its_base():
     assert torch.equal(product.grad_fn._saved_self * product.grad_fn._saved_other, product)
     assert product._base is None
     assert product.view(-1)._base is product
+
+
+@used_by("rlreason/policy/compiling.py", "torch", "_dynamo", "maybe_mark_dynamic", "mark_static_address")
+def test_dynamo_traces_once_for_marked_sizes_and_knows_which_input_stays_in_place():
+    traced = []
+
+    def backend(graph, _):
+        inputs = [node for node in graph.graph.nodes if node.op == "placeholder" and node.type is torch.Tensor]
+        traced.append([node.meta["tensor_dict"].get("_dynamo_static_input_type") for node in inputs])
+        return graph
+
+    step = torch.compile(lambda table, store: table.sum() + store.sum(), backend=backend, dynamic=False)
+    for rows, tokens in [(3, 5), (6, 9)]:
+        table, store = torch.ones(rows, 7), torch.ones(rows, 2, tokens)
+        mark_shapes_free(table, [store])
+        assert step(table, store) == table.numel() + store.numel()
+    assert traced == [[None, "unguarded"]]
+
+
+@used_by("rlreason/policy/compiling.py", "torch", "recompile_limit", "FailOnRecompileLimitHit", "TorchDynamoException")
+def test_dynamo_takes_a_limit_on_graphs_and_fails_with_the_errors_that_we_catch():
+    dynamo, whole = torch._dynamo, partial(torch.compile, backend="eager", fullgraph=True, dynamic=False)
+    double = whole(lambda values: values * 2)
+    with dynamo.config.patch(recompile_limit=1):
+        double(torch.ones(2))
+        with pytest.raises(dynamo.exc.FailOnRecompileLimitHit):
+            double(torch.ones(3))
+    with pytest.raises(dynamo.exc.TorchDynamoException):
+        whole(lambda values: values if values.sum() > 0 else -values)(torch.ones(2))
+
+
+@used_by("rlreason/policy/compiling.py", "torch", "triton.cudagraphs", "triton.cudagraph_dynamic_shape_warn_limit")
+def test_the_compiler_knows_our_options_for_cuda_graphs():
+    """torch refuses an unknown one at once, with or without a GPU."""
+    compiled(lambda values: values, capture=True)
 
 
 @used_by("rlreason/policy/model.py", "torch", "_apply")
