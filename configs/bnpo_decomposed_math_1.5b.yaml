@@ -1,4 +1,4 @@
-# The BNPO authors' maths run: Qwen2.5-Math-1.5B on MATH, with decomposition.
+# The BNPO authors' maths run: Qwen2.5-Math-1.5B on MATH, with decomposition, for one 48 GB GPU.
 advantage: decomposed
 model:
   name: Qwen/Qwen2.5-Math-1.5B
@@ -9,6 +9,7 @@ model:
   warmup_steps: 10
   micro_batch_tokens: 16384
   activation_checkpointing: true
+  sampler: auto
   loss: {clip_high: 0.28, dual_clip: 10, aggregation: sequence_sum}
   validation: {temperature: 0.6}
 data:

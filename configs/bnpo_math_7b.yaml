@@ -1,4 +1,4 @@
-# The BNPO authors' maths run: Qwen2.5-Math-7B on MATH.
+# The BNPO authors' maths run: Qwen2.5-Math-7B on MATH, for eight 80 GB GPUs.
 advantage: bnpo
 model:
   name: Qwen/Qwen2.5-Math-7B
@@ -9,6 +9,7 @@ model:
   warmup_steps: 10
   micro_batch_tokens: 16384
   activation_checkpointing: true
+  sampler: auto
   loss: {clip_high: 0.28, dual_clip: 10, aggregation: sequence_sum}
   validation: {temperature: 0.6}
 data:
@@ -19,6 +20,8 @@ data:
   max_prompt_tokens: 1024
   overlong: drop
 trainer:
+  strategy: fsdp
+  devices: auto
   precision: bf16-mixed
   max_epochs: 5
   default_root_dir: runs/bnpo_math_7b

@@ -1,4 +1,4 @@
-# The DMPO authors' maths run: Qwen2.5-Math-7B on OpenR1-Math.
+# The DMPO authors' maths run: Qwen2.5-Math-7B on OpenR1-Math, for eight 80 GB GPUs.
 advantage:
   class_path: dmpo
   init_args: {target: advantages, skip_tied_groups: true}
@@ -12,6 +12,7 @@ model:
   learning_rate: 1e-6
   micro_batch_tokens: 16384
   activation_checkpointing: true
+  sampler: {class_path: auto, init_args: {batch_size: 64}}  # the built-in sampler's cache for 128 would not fit
   loss: {clip_high: 0.28, aggregation: token_mean}
   validation: {temperature: 0.6}
 data:
@@ -22,6 +23,8 @@ data:
   max_prompt_tokens: 2048
   overlong: drop
 trainer:
+  strategy: fsdp
+  devices: auto
   precision: bf16-mixed
   max_steps: 300
   default_root_dir: runs/dmpo_math_7b

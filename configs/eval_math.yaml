@@ -1,6 +1,7 @@
 # For `rlreason validate`: the BNPO paper's four maths sets, at its test temperature.
 model:
   rewards: [correct]
+  sampler: auto
   validation: {samples: 16, temperature: 0.6, max_new_tokens: 3072}
 data:
   val:

@@ -1,4 +1,4 @@
-# Qwen2.5-7B-Instruct on the ten NP-hard text tasks with DMPO.
+# Qwen2.5-7B-Instruct on the ten NP-hard text tasks with DMPO, for eight 80 GB GPUs.
 advantage: dmpo
 model:
   name: Qwen/Qwen2.5-7B-Instruct
@@ -9,6 +9,7 @@ model:
   warmup_steps: 10
   micro_batch_tokens: 16384
   activation_checkpointing: true
+  sampler: auto
   loss: {clip_high: 0.28}
   validation: {samples: 4, temperature: 0.6}
 data:
@@ -26,6 +27,8 @@ data:
   val: *tasks  # held-out instances of the same tasks
   prompts_per_step: 64
 trainer:
+  strategy: fsdp
+  devices: auto
   precision: bf16-mixed
   max_steps: 300
   default_root_dir: runs/np_text

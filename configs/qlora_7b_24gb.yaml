@@ -1,4 +1,4 @@
-# Qwen2.5-7B-Instruct on GSM8K with BNPO and QLoRA, meant for one 24 GB GPU.
+# Qwen2.5-7B-Instruct on GSM8K with BNPO and QLoRA, for one 24 GB GPU.
 advantage: bnpo
 model:
   name: Qwen/Qwen2.5-7B-Instruct
@@ -12,7 +12,7 @@ model:
   max_new_tokens: 1024
   micro_batch_tokens: 4096
   activation_checkpointing: true
-  sampler: {class_path: builtin, init_args: {batch_size: 64}}
+  sampler: {class_path: auto, init_args: {batch_size: 64}}
 data:
   train: {path: openai/gsm8k, subset: main}
   val: {path: openai/gsm8k, subset: main}

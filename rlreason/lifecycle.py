@@ -18,6 +18,7 @@ from rlreason.errors import RLReasonError, out_of_memory_advice, require
 from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.optimization import Optimization
 from rlreason.learn.update import Learner
+from rlreason.memory.check import warn_of_memory
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
@@ -77,12 +78,16 @@ class Lifecycle(LightningModule):
         self._max_prompt_tokens = min(filter(None, [room, data.max_prompt_tokens]), default=None)
         data.limit_prompts(self.encoder.count_tokens, room)
         self.scorer.prepare(data.sources)
+        warn_of_memory(self, self._needs_reference)
+
+    @property
+    def _needs_reference(self) -> bool:
+        return self.trainer.state.fn == "fit" and bool(self.loss.kl_weight or self.advantage.needs_kl)
 
     def configure_model(self) -> None:
-        strategy, training = self.trainer.strategy, self.trainer.state.fn == "fit"
+        strategy, needs_reference = self.trainer.strategy, self._needs_reference
         mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, FSDP2Strategy) else None
         load = partial(Policy, self.encoder, strategy.root_device, self.trainer.precision, mesh, self.fast_path)
-        needs_reference = training and bool(self.loss.kl_weight or self.advantage.needs_kl)
         advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
         with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
             if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights

@@ -36,7 +36,8 @@ class ReasoningModule(Lifecycle):
         temperature: For sampling, and so for every log-probability in the loss.
         chat_template: Whether to use the model's chat template, if it has one.
         stop_tokens: Tokens that end a completion, besides the model's own.
-        sampler: `builtin`, `vllm` or `vllm_server`; in Python, an object from `rlreason.sampling`.
+        sampler: `builtin`, `vllm`, `vllm_server`, or `auto` for vLLM where it can run; in Python, an object from
+            `rlreason.sampling`.
         max_logprob_gap: Stop if the sampler's log-probabilities differ from the trainer's by more, on average. By
             default 0.01 in float32, and 0.25 in bfloat16 or with quantisation.
         resample_attempts: Replace groups without signal from up to this many further batches, as in DAPO.

@@ -9,6 +9,6 @@
 
 # SIGTERM comes 15 minutes before the limit; allow more than one step and one save. Submit this again to go on.
 # The run folder must be on a file system that all nodes share.
-srun rlreason fit --config bnpo_math_7b --config fsdp \
+srun rlreason fit --config bnpo_math_7b \
     --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
     --trainer.default_root_dir runs/bnpo_math_7b --ckpt_path last

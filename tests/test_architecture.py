@@ -12,7 +12,7 @@ LAYERS = [
     ["report", "rewards", "tasks", "advantage", "policy"],
     ["data", "sampling"],
     ["collect", "learn"],
-    ["checks"],
+    ["checks", "memory"],
     ["lifecycle"],
     ["module", "callbacks"],
     ["commands"],

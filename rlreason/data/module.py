@@ -19,7 +19,7 @@ from rlreason.runtime.loop import global_seed
 
 __all__ = ["ProblemData", "ValidationBatch"]
 
-_CHUNK = 256
+CHUNK = 256
 _TEXT_SAMPLE, _DRAWN_SAMPLE = 1024, 8
 _SAMPLE_MARGIN = 1.25
 
@@ -39,14 +39,14 @@ class ValidationBatch:
 class _ValidationBatches:
     def __init__(self, sets: dict[str, Sequence[Problem]]) -> None:
         self._sets = sets
-        self._starts = [(name, start) for name, problems in sets.items() for start in range(0, len(problems), _CHUNK)]
+        self._starts = [(name, start) for name, problems in sets.items() for start in range(0, len(problems), CHUNK)]
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[ValidationBatch]:
         for name, start in self._starts:
-            yield ValidationBatch(name, start, list(self._sets[name][start : start + _CHUNK]))
+            yield ValidationBatch(name, start, list(self._sets[name][start : start + CHUNK]))
 
 
 class ProblemData(LightningDataModule):
@@ -204,7 +204,7 @@ class ProblemData(LightningDataModule):
 
 
 def _lengths(problems: Sequence[Problem], count_tokens: TokenCounter) -> list[int]:
-    chunks = (list(problems[start : start + _CHUNK]) for start in range(0, len(problems), _CHUNK))
+    chunks = (list(problems[start : start + CHUNK]) for start in range(0, len(problems), CHUNK))
     return [length for chunk in chunks for length in count_tokens(chunk)]
 
 

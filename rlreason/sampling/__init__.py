@@ -3,14 +3,21 @@
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
+from rlreason.sampling.auto import AutoSampler
 from rlreason.sampling.base import Sampler, SamplingSettings, ValidationSampling
 from rlreason.sampling.builtin import BuiltinSampler
 from rlreason.sampling.vllm_colocated import VLLMSampler
 from rlreason.sampling.vllm_server import VLLMServerSampler
 
-SAMPLERS: dict[str, type] = {"builtin": BuiltinSampler, "vllm": VLLMSampler, "vllm_server": VLLMServerSampler}
+SAMPLERS: dict[str, type] = {
+    "auto": AutoSampler,
+    "builtin": BuiltinSampler,
+    "vllm": VLLMSampler,
+    "vllm_server": VLLMServerSampler,
+}
 
 __all__ = [
+    "AutoSampler",
     "BuiltinSampler",
     "ModelSource",
     "Policy",

@@ -1,0 +1,141 @@
+"""The bytes that a run needs on each device. This is arithmetic: it leaves out the allocator's and CUDA's overheads."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Literal
+
+from rlreason.policy.shape import ModelShape
+
+_NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """One kind of call to the sampler, over all ranks."""
+
+    prompts: int
+    count: int  # completions of each prompt
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides a run's memory."""
+
+    shape: ModelShape
+    capacity: int  # the bytes of one device
+    precision: str
+    strategy: Literal["single", "ddp", "fsdp"]
+    ranks: int
+    lora: bool
+    nf4: bool
+    reference: bool
+    optimizer_state: Literal["none", "momentum", "adam", "8bit"]
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    prompt_tokens: int
+    training: Rollouts | None  # None if the run only validates
+    validation: Rollouts | None
+    batch_size: int | None = None  # of the built-in sampler
+    gpu_memory_utilization: float | None = None  # of a vLLM engine on the same device
+    sleep: bool = True
+
+    @property
+    def rollouts(self) -> list[Rollouts]:
+        return list(filter(None, [self.training, self.validation]))
+
+    @property
+    def compute_bytes(self) -> int:
+        return 4 if self.precision == "32-true" else 2
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of one of the model's own weights, unless it is packed."""
+        return 4 if self.precision == "bf16-mixed" and not self.lora else self.compute_bytes
+
+    @property
+    def shards(self) -> int:
+        return self.ranks if self.strategy == "fsdp" else 1
+
+
+def peak(plan: Plan) -> float:
+    return max(sum(while_sampling(plan).values()), sum(while_training(plan).values()))
+
+
+def while_training(plan: Plan) -> dict[str, float]:
+    if not plan.training:
+        return {}
+    parts = _held(plan)
+    parts["gradients"] = parts.get("gradients", 0) + _trained_bytes(plan) / plan.shards
+    parts["activations"] = _activations(plan, plan.training)
+    if plan.strategy == "fsdp":
+        # The embeddings, the running block and the next one are whole, as are their gradients until they are reduced.
+        per_weight = plan.compute_bytes if plan.lora else 2 * plan.compute_bytes + 4
+        parts["gathered weights"] = (plan.shape.outside_blocks + 2 * plan.shape.block) * per_weight
+    if not plan.sleep:
+        parts["vLLM"] = _vllm_share(plan)
+    return parts
+
+
+def while_sampling(plan: Plan) -> dict[str, float]:
+    parts = _held(plan) | {"vLLM": _vllm_share(plan)}
+    if plan.batch_size:
+        if plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes:  # gathered, or cast by autocast
+            parts["whole weights to sample with"] = _model_bytes(plan, plan.compute_bytes)
+        tokens = max(_cached_tokens(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts)
+        parts["the sampler's cache"] = tokens * plan.shape.cache_per_token * plan.compute_bytes
+    return parts
+
+
+def vllm_needs(plan: Plan) -> float:
+    """The least that an engine's share must hold: the whole model, and the cache of one sequence."""
+    size = 2 if plan.nf4 else plan.compute_bytes
+    tokens = plan.prompt_tokens + max(rollouts.max_new_tokens for rollouts in plan.rollouts)
+    return _model_bytes(plan, size) + tokens * plan.shape.cache_per_token * size
+
+
+def _held(plan: Plan) -> dict[str, float]:
+    """What stays on the device all through the run."""
+    model = _model_bytes(plan, plan.stored_bytes)
+    parts = {"weights": (model + 4 * plan.shape.adapter * plan.lora) / plan.shards}
+    if plan.training:
+        trained = _trained_bytes(plan)
+        states = {"none": 0, "momentum": trained, "adam": 2 * trained, "8bit": 2 * _trained_weights(plan)}
+        parts["the optimiser"] = states[plan.optimizer_state] / plan.shards
+        if plan.reference and not plan.lora:  # an adapter's reference is its base
+            parts["the reference model"] = model / plan.shards
+        if plan.strategy == "ddp":  # its buckets are a second copy, which is never freed
+            parts["gradients"] = trained
+    return parts
+
+
+def _model_bytes(plan: Plan, size: int) -> float:
+    packed = plan.shape.linear * plan.nf4
+    return packed * _NF4_BYTES + (plan.shape.weights - packed) * size
+
+
+def _trained_weights(plan: Plan) -> int:
+    return plan.shape.adapter if plan.lora else plan.shape.weights - plan.shape.frozen_vision
+
+
+def _trained_bytes(plan: Plan) -> int:
+    return _trained_weights(plan) * (4 if plan.lora else plan.stored_bytes)
+
+
+def _activations(plan: Plan, rollouts: Rollouts) -> float:
+    shape = plan.shape
+    own = ceil(rollouts.prompts / plan.ranks) * (plan.prompt_tokens + rollouts.count * rollouts.max_new_tokens)
+    tokens = max(min(plan.micro_batch_tokens, own), plan.prompt_tokens + rollouts.max_new_tokens)
+    block = (8 * shape.width + 3 * shape.mlp_width) * plan.compute_bytes
+    if plan.activation_checkpointing:  # each block's input, and one block with its gradients and temporaries
+        return tokens * (shape.layers * shape.width * plan.stored_bytes + 3 * block)
+    return tokens * (shape.layers + 2) * block
+
+
+def _cached_tokens(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:
+    slots = min(batch_size, ceil(rollouts.prompts / plan.ranks) * rollouts.count)
+    return slots * rollouts.max_new_tokens + ceil(slots / rollouts.count) * plan.prompt_tokens
+
+
+def _vllm_share(plan: Plan) -> float:
+    return (plan.gpu_memory_utilization or 0) * plan.capacity

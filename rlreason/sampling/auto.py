@@ -1,0 +1,103 @@
+"""Choosing between vLLM and the built-in sampler."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module, metadata
+from typing import Any, get_args
+
+import torch
+
+from rlreason.policy.model import Policy
+from rlreason.policy.source import ModelSource
+from rlreason.rollout import Prompt, Sample
+from rlreason.runtime.distributed import gather
+from rlreason.sampling.base import Sampler, SamplingSettings
+from rlreason.sampling.builtin import BuiltinSampler
+from rlreason.sampling.vllm_colocated import VLLMSampler
+
+logger = logging.getLogger(__name__)
+
+VLLM_RELEASE = "0.35"  # that of the `vllm` extra: the calls that sync weights change between releases
+_INSTALL = "in a clone of rlreason, run: pip install --constraint requirements/vllm-gpu.txt '.[vllm]'"
+
+
+class AutoSampler(Sampler):
+    """Samples with vLLM on a GPU, if it is installed and supports the run, and otherwise with the built-in sampler.
+
+    Args:
+        batch_size: For the built-in sampler: the most completions that one device decodes at once.
+        gpu_memory_utilization: For vLLM: the share of a GPU's memory that it takes for its weights and cache.
+        engine_options: For vLLM: further arguments for `vllm.LLM`.
+    """
+
+    def __init__(
+        self, batch_size: int = 128, gpu_memory_utilization: float = 0.4, engine_options: dict[str, Any] | None = None
+    ) -> None:
+        self._builtin = BuiltinSampler(batch_size)
+        self._vllm = VLLMSampler(gpu_memory_utilization, engine_options=engine_options)
+
+    def start(self, policy: Policy, max_tokens: int | None) -> None:
+        super().start(policy, max_tokens)
+        # The two samplers gather weights differently, so ranks that chose differently would hang.
+        obstacles = gather(lambda: vllm_obstacle(policy.source, policy.device, policy.compute_dtype))
+        if obstacle := next(filter(None, obstacles), None):
+            logger.info(f"Sampling with the built-in sampler, because {obstacle}.")
+        else:
+            logger.info("Sampling with vLLM, because the run is on a GPU, and vLLM is installed and supports it.")
+        self._chosen: Sampler = self._builtin if obstacle else self._vllm
+        self._chosen.start(policy, max_tokens)
+
+    def serving(self, weights_changed: bool) -> AbstractContextManager[None]:
+        return self._chosen.serving(weights_changed)
+
+    def sample(
+        self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], settings: SamplingSettings
+    ) -> list[list[Sample]]:
+        return self._chosen.sample(prompts, seeds, settings)
+
+    def stop(self) -> None:
+        self._chosen.stop()
+
+
+def expected_sampler(sampler: Sampler, source: ModelSource, device: torch.device, dtype: torch.dtype) -> Sampler:
+    """The one that will do the work. This needs no weights."""
+    if not isinstance(sampler, AutoSampler):
+        return sampler
+    return sampler._builtin if vllm_obstacle(source, device, dtype) else sampler._vllm
+
+
+def vllm_obstacle(source: ModelSource, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why an engine in this process cannot serve the run, in words that follow "because"."""
+    if device.type != "cuda":
+        return f"the run is on {device.type}, and vLLM needs a CUDA GPU"
+    if source.has_adapter and not source.quantization and dtype == torch.float32:
+        return "vLLM's LoRA kernels take no float32; to use vLLM, set trainer.precision bf16-mixed"
+    return _installation_obstacle(source) or _model_obstacle(source)
+
+
+def _installation_obstacle(source: ModelSource) -> str | None:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return f"vLLM is not installed; to add it, {_INSTALL}"
+    if not version.startswith(f"{VLLM_RELEASE}."):
+        return f"vLLM {version} is installed and rlreason needs {VLLM_RELEASE}; {_INSTALL}"
+    for module in ["vllm", "vllm_bnb_plugin"] if source.quantization else ["vllm"]:
+        try:
+            import_module(module)
+        except Exception as error:  # a build for another torch or CUDA fails in many ways
+            return f"{module} cannot be imported ({type(error).__name__}: {error}); {_INSTALL}"
+    return None
+
+
+def _model_obstacle(source: ModelSource) -> str | None:
+    from vllm import ModelRegistry
+    from vllm.config.lora import MaxLoRARanks
+
+    architectures = source.config.architectures or [source.config.model_type]
+    if not set(architectures).intersection(ModelRegistry.get_supported_archs()):
+        return f"vLLM does not list the architecture {architectures[0]}; to try it anyway, set model.sampler vllm"
+    if source.lora and source.lora.rank > (highest := max(get_args(MaxLoRARanks))):
+        return f"vLLM serves no adapter of a rank above {highest}"
+    return None

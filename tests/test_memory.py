@@ -1,0 +1,240 @@
+"""The estimate, on configurations with the shapes of real models. No weights exist for them."""
+
+import re
+import shutil
+import warnings
+from dataclasses import replace
+
+import pytest
+import tiny_models
+import torch
+from support import Run, fit, write_rows
+from transformers import AutoConfig
+
+from rlreason import LoRA, RLReasonError
+from rlreason.commands.train import CLI
+from rlreason.memory.advice import shortage
+from rlreason.memory.check import plan_of
+from rlreason.memory.estimate import peak, vllm_needs, while_sampling, while_training
+from rlreason.policy.shape import model_shape
+from rlreason.policy.source import ModelSource
+from rlreason.settings import shipped_configs
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+QWEN_7B = dict(zip(SIZES, (3584, 18944, 28, 28, 4), strict=True), vocab_size=152064)
+QWEN_1_5B = dict(zip(SIZES, (1536, 8960, 28, 12, 2), strict=True), vocab_size=151936, tie_word_embeddings=True)
+ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+ENCODER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+MODELS = {
+    "Qwen2.5-Math-1.5B": ("qwen2", QWEN_1_5B),
+    "Qwen2.5-Math-7B": ("qwen2", QWEN_7B),
+    "Qwen2.5-7B-Instruct": ("qwen2", QWEN_7B),
+    "Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", {"text_config": QWEN_7B | ROTARY, "vision_config": ENCODER}),
+    "Llama-3.1-405B": ("llama", dict(zip(SIZES, (16384, 53248, 126, 128, 8), strict=True), vocab_size=128256)),
+    "gpt2": ("gpt2", {}),
+}
+RECIPES = {name: path.read_text() for name, path in shipped_configs().items() if "name: Qwen/" in path.read_text()}
+VLLM = {"batch_size": None, "gpu_memory_utilization": 0.4}
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shapes")
+    for name, (kind, sizes) in MODELS.items():
+        AutoConfig.for_model(kind, **sizes).save_pretrained(root / name)
+    return root
+
+
+@pytest.fixture
+def planned(real, tmp_path):
+    """The plan of a recipe with further options, for devices of so many GB."""
+    rows = write_rows(tmp_path / "val.jsonl", [{"prompt": f"{number}?", "answer": "2"} for number in range(500)])
+
+    def plan(recipe, gb, *options, reference=False, trains=True):
+        folder = real / re.search(r"name: Qwen/(\S+)", RECIPES[recipe])[1]
+        cli = CLI(["--config", recipe, f"--model.name={folder}", "--trainer.accelerator=cpu", *options])
+        cli.datamodule.val = rows
+        cli.datamodule.setup("validate")
+        shape = model_shape(cli.model.source)
+        return plan_of(cli.model, cli.trainer, cli.datamodule, shape, gb * 10**9, reference, trains)
+
+    return plan
+
+
+def in_gb(parts):
+    return {name: round(size / 1e9, 2) for name, size in parts.items() if size}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "adapter", "cache"),
+    [
+        ("Qwen2.5-Math-1.5B", 1_543_714_304, 18_464_768, 14_336),
+        ("Qwen2.5-Math-7B", 7_615_616_512, 40_370_176, 28_672),
+        ("Qwen2.5-VL-7B-Instruct", 8_292_166_656, 40_370_176, 28_672),
+        ("gpt2", 124_439_808, 2_359_296, 18_432),
+    ],
+)
+def test_counts_are_those_of_the_real_models(real, name, weights, adapter, cache):
+    state = torch.get_rng_state()
+    shape = model_shape(ModelSource(str(real / name)))
+    assert (shape.weights, shape.adapter, shape.cache_per_token) == (weights, adapter, cache)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_recurrent_model_has_no_cache(tiny):
+    assert model_shape(ModelSource(tiny("mamba"))).cache_per_token == 0
+
+
+def test_whole_weights_on_one_device(planned):
+    plan = planned("bnpo_math_1.5b", 48, reference=True)
+    held = {"weights": 6.17, "the optimiser": 12.35, "the reference model": 6.17}
+    assert in_gb(while_training(plan)) == held | {"gradients": 6.17, "activations": 6.67}
+    # Validation has the larger cache: 128 x (3,072 + 1,024) tokens of 28,672 bytes.
+    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 3.09, "the sampler's cache": 15.03}
+    # In training, 16 completions share a prompt: 128 x 3,072 + 8 x 1,024 tokens.
+    assert while_sampling(replace(plan, validation=None))["the sampler's cache"] == 401_408 * 28_672
+
+
+def test_ddp_holds_its_gradients_twice(planned):
+    plan = planned("bnpo_math_1.5b", 48, "--config=ddp", "--trainer.devices=2")
+    assert (in_gb(while_training(plan))["gradients"], in_gb(while_sampling(plan))["gradients"]) == (12.35, 6.17)
+
+
+def test_fsdp_shards_all_but_the_weights_that_it_samples_with(planned):
+    plan = planned("bnpo_math_7b", 80, "--trainer.devices=8", reference=True)
+    held = {"weights": 3.81, "the optimiser": 7.62, "the reference model": 3.81}
+    assert in_gb(while_training(plan)) == held | {"gradients": 3.81, "activations": 14.98, "gathered weights": 12.45}
+    # A rank has 4 prompts, and so 64 completions for its 128 slots: 64 x 3,072 + 4 x 1,024 tokens of 57,344 bytes.
+    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 15.23, "the sampler's cache": 11.51}
+
+
+def test_qlora_needs_no_reference_and_no_second_copy(planned):
+    plan = planned("qlora_7b_24gb", 24, reference=True)
+    assert in_gb(while_sampling(plan)) == {"weights": 5.71, "the optimiser": 0.08, "the sampler's cache": 5.64}
+
+
+def test_validation_holds_no_optimiser(planned):
+    plan = planned("bnpo_math_1.5b", 48, "--model.sampler=vllm", trains=False)
+    assert (while_training(plan), in_gb(while_sampling(plan))) == ({}, {"weights": 6.17, "vLLM": 19.2})
+
+
+@pytest.mark.parametrize(("sleep", "in_training"), [("true", None), ("false", 24)])
+def test_vllm_keeps_its_share_in_training_unless_it_sleeps(planned, sleep, in_training):
+    options = ["--config=vllm", "--model.sampler.gpu_memory_utilization=0.5", f"--model.sampler.sleep={sleep}"]
+    plan = planned("bnpo_math_1.5b", 48, *options)
+    assert in_gb(while_sampling(plan)) == {"weights": 6.17, "the optimiser": 12.35, "vLLM": 24}
+    assert in_gb(while_training(plan)).get("vLLM") == in_training
+
+
+class Weighed(Run):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.gradient_bytes = sum(w.grad.nbytes for w in module.policy.trainable().values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "options"),
+    [
+        ("llama", "32-true", {}),
+        ("qwen2", "bf16-mixed", {"optimizer": "sgd", "optimizer_options": {"momentum": 0.9}}),
+        ("llama", "bf16-mixed", {"lora": LoRA(4, target_modules=["q_proj", "v_proj"])}),
+        ("vision", "32-true", {"freeze_vision": True}),
+        ("vision", "32-true", {"lora": LoRA(8)}),
+    ],
+)
+def test_the_estimate_equals_the_tensors_of_a_real_run(tiny, tmp_path, kind, precision, options):
+    weighed = Weighed()
+    fit(tiny(kind), tmp_path, trainer={"precision": precision}, callbacks=[weighed], **options)
+    module, trainer = weighed.module, weighed.trainer
+    parts = while_training(plan_of(module, trainer, trainer.datamodule, model_shape(module.source), 0, False, True))
+    states = [tensor for state in trainer.optimizers[0].state.values() for tensor in state.values() if tensor.ndim]
+    assert parts["weights"] == sum(weight.nbytes for weight in module.policy.model.parameters())
+    assert parts["gradients"] == weighed.gradient_bytes
+    assert parts["the optimiser"] == sum(tensor.nbytes for tensor in states)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_gpu_recipe_fits_the_hardware_in_its_header_with_either_sampler(planned, recipe):
+    count, gb = re.search(r"for (one|eight) (\d+) GB GPU", RECIPES[recipe].splitlines()[0]).groups()
+    config = CLI(["--config", recipe, "--trainer.accelerator=cpu"]).config
+    assert config.model.sampler.class_path.endswith("AutoSampler")
+    assert config.trainer.devices == {"one": 1, "eight": "auto"}[count]
+    plan = planned(recipe, int(gb), f"--trainer.devices={1 if count == 'one' else 8}")
+    assert max(peak(plan), peak(replace(plan, **VLLM))) < 0.9 * plan.capacity
+    assert vllm_needs(plan) < 0.9 * 0.4 * plan.capacity
+    assert shortage(plan) is shortage(replace(plan, **VLLM)) is None
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gb", "options", "cause", "fix"),
+    [
+        (
+            "dmpo_math_7b",
+            80,
+            ["--trainer.devices=8", "--model.sampler.batch_size=128"],
+            "88.7 GB a device while it samples, and has 80.0 GB: 62.0 GB for the sampler's cache",
+            "model.sampler.batch_size 64",
+        ),
+        (
+            "bnpo_math_1.5b",
+            48,
+            ["--model.activation_checkpointing=false"],
+            "while it trains",
+            "model.activation_checkpointing true",
+        ),
+        (
+            "qlora_7b_24gb",
+            24,
+            ["--model.micro_batch_tokens=32768"],
+            "while it trains",
+            "model.micro_batch_tokens 16384",
+        ),
+        (
+            "bnpo_math_7b",
+            80,
+            ["--config=ddp", "--trainer.devices=8"],
+            "while it trains",
+            "trainer.strategy fsdp; or model.lora.rank 16",
+        ),
+        (
+            "bnpo_math_7b",
+            80,
+            [],
+            "60.9 GB for the optimiser",
+            "trainer.devices to 4 GPUs in all; or model.lora.rank 16",
+        ),
+        (
+            "bnpo_math_7b",
+            24,
+            ["--config=qlora", "--trainer.strategy=auto"],
+            "while it samples",
+            "model.sampler.batch_size 64",
+        ),
+        (
+            "bnpo_math_7b",
+            32,
+            ["--config=vllm", "--trainer.devices=64", "--model.micro_batch_tokens=4096"],
+            "vLLM needs an estimated 15.5 GB or more, and its share of the device is 12.8 GB",
+            "model.sampler.gpu_memory_utilization 0.85",
+        ),
+    ],
+)
+def test_the_warning_names_the_cause_and_the_setting(planned, recipe, gb, options, cause, fix):
+    message = shortage(planned(recipe, gb, *options))
+    assert cause in message
+    assert message.endswith(f". Set {fix}.")
+
+
+def test_a_run_warns_before_it_loads(real, tmp_path):
+    folder = shutil.copytree(real / "Llama-3.1-405B", tmp_path / "model")
+    tiny_models.tokenizer().save_pretrained(folder)
+    with (
+        pytest.warns(UserWarning, match=r"3246\.8 GB for the optimiser, 1623\.4 GB for weights"),
+        pytest.raises(RLReasonError, match="Cannot load"),
+    ):
+        fit(str(folder), tmp_path)
+
+
+def test_a_run_that_fits_is_not_warned(tiny, tmp_path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*estimated")
+        fit(tiny(), tmp_path)
