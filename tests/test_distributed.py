@@ -201,6 +201,7 @@ def test_two_nodes_on_loopback_equal_one_process(tiny, tmp_path, launcher, strat
         "rlreason",
         *fit_options(tiny, tmp_path, "nodes", 2),
         "--trainer.num_nodes=2",
+        "--model.sampler=auto",
         f"--trainer.strategy={strategy}",
     ]
     port = free_port()

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -126,11 +125,21 @@ def test_vllm_keeps_its_share_in_training_unless_it_sleeps(planned, sleep, in_tr
     assert in_gb(while_training(plan)).get("vLLM") == in_training
 
 
+def test_a_cuda_graph_keeps_the_samplers_tensors_in_training(planned):
+    plan = planned("bnpo_math_1.5b", 48, "--model.compile=true")
+    assert shortage(plan) is None  # on a CPU nothing is captured
+    captured = replace(plan, compile=True)
+    assert peak(captured) - sum(while_training(plan).values()) == pytest.approx(3.09e9 + 15.03e9, rel=1e-3)
+    assert shortage(captured).endswith(". Set model.compile false.")
+    assert "the sampler's cache" not in while_training(replace(captured, strategy="fsdp"))
+
+
 class Weighed(Run):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradient_bytes = sum(w.grad.nbytes for w in module.policy.trainable().values())
 
 
+@pytest.mark.filterwarnings("error:.*an estimated")  # a run that fits is not warned
 @pytest.mark.parametrize(
     ("kind", "precision", "options"),
     [
@@ -232,9 +241,3 @@ def test_a_run_warns_before_it_loads(real, tmp_path):
         pytest.raises(RLReasonError, match="Cannot load"),
     ):
         fit(str(folder), tmp_path)
-
-
-def test_a_run_that_fits_is_not_warned(tiny, tmp_path):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*estimated")
-        fit(tiny(), tmp_path)

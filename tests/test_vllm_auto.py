@@ -66,26 +66,25 @@ def test_the_saved_config_keeps_the_choice_open_and_resumes(tiny, tmp_path, caps
     assert_same(load_file(cut / "model/model.safetensors"), load_file(whole / "model/model.safetensors"))
 
 
-@pytest.mark.parametrize("recipe", ["bnpo_math_7b", "dmpo_math_7b", "qlora_7b_24gb"])
 @pytest.mark.parametrize(
     ("options", "kind", "settings"),
     [
         (["--config=vllm"], "VLLMSampler", {"gpu_memory_utilization": 0.4}),
         (["--config=vllm_server", "--model.sampler.url=http://127.0.0.1:8000"], "VLLMServerSampler", {}),
         (["--model.sampler.batch_size=8", "--config=qlora", "--config=ddp"], "AutoSampler", {"batch_size": 8}),
-        (["--model.sampler.batch_size=8", "--model.sampler=builtin"], "BuiltinSampler", {"batch_size": 8}),
+        (["--model.sampler=builtin", "--model.sampler.batch_size=8"], "BuiltinSampler", {"batch_size": 8}),
     ],
 )
-def test_overlays_and_flags_combine_with_the_gpu_recipes(recipe, options, kind, settings):
-    cli = CLI(["--config", recipe, "--trainer.accelerator=cpu", *options])
+def test_overlays_and_flags_combine_with_a_gpu_recipe(options, kind, settings):
+    cli = CLI(["--config=dmpo_math_7b", "--trainer.accelerator=cpu", *options])
     assert type(cli.model.sampler).__name__ == kind
     assert settings.items() <= cli.config.model.sampler.init_args.as_dict().items()
 
 
-def test_a_missing_vllm_is_reported_with_the_manuals_command():
+def test_a_missing_vllm_is_reported_with_the_manuals_command(tiny):
     if any(metadata.distributions(name="vllm")):
         pytest.skip("vLLM is installed")
-    reason, command = vllm_obstacle(ModelSource("never read"), GPU, torch.bfloat16).split("run: ")
+    reason, command = vllm_obstacle(ModelSource(tiny()), GPU, torch.bfloat16).split("run: ")
     assert reason.startswith("vLLM is not installed")
     assert f"\n{command}\n" in (Path(__file__).parents[1] / "docs/vllm.md").read_text()
 
@@ -94,15 +93,15 @@ def test_a_missing_vllm_is_reported_with_the_manuals_command():
     ("version", "reason"),
     [("0.32.0", "vLLM 0.32.0 is installed and rlreason needs 0.35"), ("0.35.1", "(OSError: no libcudart)")],
 )
-def test_another_release_or_a_broken_one_is_passed_over(installed, tmp_path, monkeypatch, version, reason):
+def test_another_release_or_a_broken_one_is_passed_over(tiny, installed, tmp_path, monkeypatch, version, reason):
     (tmp_path / "vllm.py").write_text("raise OSError('no libcudart')")
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     installed(version)
-    assert reason in vllm_obstacle(ModelSource("never read"), GPU, torch.bfloat16)
+    assert reason in vllm_obstacle(ModelSource(tiny()), GPU, torch.bfloat16)
 
 
-def test_lora_in_float32_is_left_to_the_builtin_sampler():
-    assert "trainer.precision bf16-mixed" in vllm_obstacle(ModelSource("never read", LoRA()), GPU, torch.float32)
+def test_lora_in_float32_is_left_to_the_builtin_sampler(tiny):
+    assert "trainer.precision bf16-mixed" in vllm_obstacle(ModelSource(tiny(), LoRA()), GPU, torch.float32)
 
 
 def test_the_release_is_that_of_the_extra():

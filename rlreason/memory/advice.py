@@ -12,6 +12,7 @@ _SETTINGS = {
     "precision": "trainer.precision",
     "activation_checkpointing": "model.activation_checkpointing",
     "micro_batch_tokens": "model.micro_batch_tokens",
+    "compile": "model.compile",
     "batch_size": "model.sampler.batch_size",
     "gpu_memory_utilization": "model.sampler.gpu_memory_utilization",
     "sleep": "model.sampler.sleep",
@@ -44,8 +45,8 @@ def _tuned(plan: Plan) -> Plan | None:
     """The plan made to fit by settings that cost only time, if they are enough."""
     room = _HEADROOM * plan.capacity
     while sum(while_training(plan).values()) > room:
-        if not plan.sleep:
-            plan = replace(plan, sleep=True)
+        if plan.compile or not plan.sleep:
+            plan = replace(plan, compile=False, sleep=True)
         elif not plan.activation_checkpointing:
             plan = replace(plan, activation_checkpointing=True)
         elif plan.micro_batch_tokens > 512:
@@ -80,6 +81,7 @@ def _changes(plan: Plan, other: Plan) -> str:
     changes = ["model.lora.rank 16"] * (other.lora > plan.lora) + ["model.quantization nf4"] * (other.nf4 > plan.nf4)
     if plan.gpu_memory_utilization and other.batch_size:
         changes.append("model.sampler builtin")
+        plan = replace(plan, sleep=True)  # that sampler has no such setting
     for field, setting in _SETTINGS.items():
         if (value := getattr(other, field)) not in (getattr(plan, field), None):
             changes.append(f"{setting} {str(value).lower()}")

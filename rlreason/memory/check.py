@@ -26,7 +26,7 @@ _USUAL_PROMPT_TOKENS = 512  # where `data.max_prompt_tokens` is unset
 def warn_of_memory(module: Any, needs_reference: bool) -> None:
     """`module` is a `ReasoningModule` in its `setup`."""
     trainer = module.trainer
-    if not (capacity := device_bytes(trainer)):
+    if not trainer.is_global_zero or not (capacity := device_bytes(trainer)):
         return
     try:
         shape = model_shape(module.source)
@@ -70,6 +70,7 @@ def plan_of(
         training=Rollouts(data.prompts_per_step, sampling.count, sampling.max_new_tokens) if trains else None,
         validation=Rollouts(held_out, validation.count, validation.max_new_tokens) if held_out or not trains else None,
         batch_size=sampler.batch_size if isinstance(sampler, BuiltinSampler) else None,
+        compile=module.compiles and isinstance(sampler, BuiltinSampler) and strategy.root_device.type == "cuda",
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
     )

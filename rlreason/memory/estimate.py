@@ -37,6 +37,7 @@ class Plan:
     training: Rollouts | None  # None if the run only validates
     validation: Rollouts | None
     batch_size: int | None = None  # of the built-in sampler
+    compile: bool = False  # whether the built-in sampler is compiled for CUDA
     gpu_memory_utilization: float | None = None  # of a vLLM engine on the same device
     sleep: bool = True
 
@@ -72,19 +73,12 @@ def while_training(plan: Plan) -> dict[str, float]:
         # The embeddings, the running block and the next one are whole, as are their gradients until they are reduced.
         per_weight = plan.compute_bytes if plan.lora else 2 * plan.compute_bytes + 4
         parts["gathered weights"] = (plan.shape.outside_blocks + 2 * plan.shape.block) * per_weight
-    if not plan.sleep:
-        parts["vLLM"] = _vllm_share(plan)
-    return parts
+    is_captured = plan.compile and plan.strategy != "fsdp"  # a CUDA graph needs its tensors to stay where they are
+    return parts | _sampler(plan) if is_captured or not plan.sleep else parts
 
 
 def while_sampling(plan: Plan) -> dict[str, float]:
-    parts = _held(plan) | {"vLLM": _vllm_share(plan)}
-    if plan.batch_size:
-        if plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes:  # gathered, or cast by autocast
-            parts["whole weights to sample with"] = _model_bytes(plan, plan.compute_bytes)
-        tokens = max(_cached_tokens(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts)
-        parts["the sampler's cache"] = tokens * plan.shape.cache_per_token * plan.compute_bytes
-    return parts
+    return _held(plan) | _sampler(plan)
 
 
 def vllm_needs(plan: Plan) -> float:
@@ -107,6 +101,17 @@ def _held(plan: Plan) -> dict[str, float]:
         if plan.strategy == "ddp":  # its buckets are a second copy, which is never freed
             parts["gradients"] = trained
     return parts
+
+
+def _sampler(plan: Plan) -> dict[str, float]:
+    if not plan.batch_size:
+        return {"vLLM": (plan.gpu_memory_utilization or 0) * plan.capacity}
+    tokens = max(_cached_tokens(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts)
+    copies = plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes  # gathered, or cast by autocast
+    return {
+        "whole weights to sample with": _model_bytes(plan, plan.compute_bytes) * copies,
+        "the sampler's cache": tokens * plan.shape.cache_per_token * plan.compute_bytes,
+    }
 
 
 def _model_bytes(plan: Plan, size: int) -> float:
@@ -135,7 +140,3 @@ def _activations(plan: Plan, rollouts: Rollouts) -> float:
 def _cached_tokens(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:
     slots = min(batch_size, ceil(rollouts.prompts / plan.ranks) * rollouts.count)
     return slots * rollouts.max_new_tokens + ceil(slots / rollouts.count) * plan.prompt_tokens
-
-
-def _vllm_share(plan: Plan) -> float:
-    return (plan.gpu_memory_utilization or 0) * plan.capacity
