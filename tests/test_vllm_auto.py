@@ -115,7 +115,7 @@ class TestWithVLLM:
 
     @pytest.fixture(autouse=True)
     def as_the_extra(self, installed):
-        installed(f"{VLLM_RELEASE}.0")
+        installed(f"{VLLM_RELEASE}.0+cpu")  # vLLM reads its platform from this suffix
 
     @pytest.mark.parametrize(
         ("kind", "options"), [("llama", {}), ("vision", {}), ("qwen2", {"lora": LoRA(512), "quantization": "nf4"})]

@@ -83,7 +83,8 @@ def _installation_obstacle(source: ModelSource) -> str | None:
         return f"vLLM is not installed; to add it, {_INSTALL}"
     if not version.startswith(f"{VLLM_RELEASE}."):
         return f"vLLM {version} is installed and rlreason needs {VLLM_RELEASE}; {_INSTALL}"
-    for module in ["vllm", "vllm_bnb_plugin"] if source.quantization else ["vllm"]:
+    engine = "vllm.entrypoints.llm"  # `import vllm` is lazy, and would succeed with a broken build
+    for module in [engine, "vllm_bnb_plugin"] if source.quantization else [engine]:
         try:
             import_module(module)
         except Exception as error:  # a build for another torch or CUDA fails in many ways
