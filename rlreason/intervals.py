@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 
 class Estimate(NamedTuple):
@@ -17,6 +16,8 @@ class Estimate(NamedTuple):
 
 def mean_with_interval(values: Sequence[float], weights: Sequence[float] | None = None) -> Estimate:
     """With Student's t interval."""
+    from scipy.special import stdtrit  # only here, so that training without validation needs no SciPy
+
     x = np.asarray(values, dtype=np.float64)
     w = np.ones_like(x) if weights is None else np.asarray(weights, dtype=np.float64)
     w = w / w.sum()

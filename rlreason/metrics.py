@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from scipy import stats
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
@@ -57,6 +56,8 @@ class MeanOverProblems(Metric):
         if not self.is_share:
             return estimate
         if len(problems) == 1 and set(values) <= {0, 1}:  # Student's interval would have no width at 0% or 100%
-            low, high = stats.binomtest(int(sum(values)), len(values)).proportion_ci(method="wilson")
+            from scipy.stats import binomtest
+
+            low, high = binomtest(int(sum(values)), len(values)).proportion_ci(method="wilson")
             return Estimate(fmean(values), float(low), float(high))
         return Estimate(estimate.mean, max(estimate.low, 0), min(estimate.high, max(1, *values)))

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -104,7 +105,8 @@ class ModelSource:
         )
         require(self.quantization in (None, "nf4"), f"model.quantization is nf4 or null, not {self.quantization}.")
         if self.has_adapter or self.quantization:
-            import_bitsandbytes()  # before peft does
+            if find_spec("bitsandbytes"):
+                import_bitsandbytes()  # before peft does
             import_extra("peft", "lora")
         if self.is_adapter:
             rank = import_extra("peft", "lora").PeftConfig.from_pretrained(self.name).r
@@ -113,6 +115,8 @@ class ModelSource:
             )
             if (note := Path(self.name, ADAPTER_NOTE)).exists():
                 self.quantization = self.quantization or json.loads(note.read_text())["quantization"]
+        if self.quantization:
+            import_bitsandbytes()
 
 
 def _absolute(name: str) -> str:

@@ -1,0 +1,90 @@
+"""`scripts/check_gpu.py`, on the CPU with its small shape."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlreason.lifecycle import Lifecycle
+from rlreason.policy import head, model
+from rlreason.sampling import BuiltinSampler
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "check_gpu.py"
+# What rlreason or its tests install, and torch, transformers, Lightning and peft do not.
+ABSENT = [
+    *("bitsandbytes", "datasets", "docstring_parser", "jsonargparse", "math_verify", "matplotlib", "ortools", "pandas"),
+    *("PIL", "pyarrow", "pytest", "reasoning_gym", "scipy", "sklearn", "tensorboard", "torchvision", "trl", "vllm"),
+]
+BARE = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({ABSENT}))
+sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder)]  # as if it were not installed
+sys.path[0] = {str(SCRIPT.parent)!r}
+runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Runs some checks in this process. Gives the exit status and the report."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+
+    def run(*names):
+        arguments = ["--device=cpu", f"--report={tmp_path / 'report.json'}", "--only", *names]
+        return importlib.import_module("check_gpu").main(arguments), json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def test_it_runs_uninstalled_with_four_packages_and_names_what_it_skips(tmp_path):
+    done = subprocess.run([sys.executable, "-E", "-c", BARE, "--device=cpu"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    report = json.loads((tmp_path / "runs/check_gpu.json").read_text())
+    checks = report["checks"]
+    assert (report["failed"], report["skipped"], report["not_reached"]) == ([], ["train_qlora"], [])
+    assert "bitsandbytes" in checks["train_qlora"]["reason"]
+    for name in ("time_generate", "time_step", "time_compiled_step"):
+        assert 12 < checks[name]["tokens"] < 12 * 24  # completions end by themselves, and padding is not counted
+        assert checks[name]["sampled_tokens_per_second"] > 0
+    assert checks["time_compiled_step"]["compile_seconds"] > 0
+    assert 0.1 < report["peak_host_gb"] < 10
+
+
+def test_a_wrong_gradient_fails_its_check_and_the_rest_still_run(check, monkeypatch):
+    backward = head._SlicedHead.backward
+    monkeypatch.setattr(head._SlicedHead, "backward", lambda context, by_scores: backward(context, by_scores * 1.001))
+    status, report = check("exact_fp32", "train_qlora")
+    assert (status, report["failed"]) == (1, ["exact_fp32"])
+    assert "gradient_error" in report["checks"]["exact_fp32"]["reason"]
+    assert report["checks"]["train_qlora"]["status"] == "passed"
+
+
+def test_samples_that_depend_on_the_batch_size_fail(check, monkeypatch):
+    sample = BuiltinSampler.sample
+
+    def mistaken(self, prompts, seeds, settings):
+        return sample(self, prompts, [[seed ^ self.batch_size for seed in row] for row in seeds], settings)
+
+    monkeypatch.setattr(BuiltinSampler, "sample", mistaken)
+    assert "With 3 slots" in check("samples")[1]["checks"]["samples"]["reason"]
+
+
+def test_a_resume_that_loses_the_optimisers_state_fails(check, monkeypatch):
+    monkeypatch.setattr(Lifecycle, "on_train_start", lambda self: self.trainer.optimizers[0].state.clear())
+    assert "update differs" in check("train_lora")[1]["checks"]["train_lora"]["reason"]
+
+
+def test_a_fall_back_to_the_plain_path_fails(check, monkeypatch):
+    monkeypatch.setattr(model, "enable_fast_path", lambda *_, **__: "it was refused")
+    assert "fast path" in check("time_step")[1]["checks"]["time_step"]["reason"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_it_does_not_quietly_check_the_cpu_instead(check, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        importlib.import_module("check_gpu").main([])
+    assert "--device cpu" in capsys.readouterr().err

@@ -1,0 +1,159 @@
+"""The CUDA branches through the real Trainer, on a pretend device. These are not GPU runs: see `pretend_gpu`."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from pretend_gpu import CPU, CUDA, pretend_gpu
+from support import assert_same, fit, write_rows
+
+from rlreason import LoRA, PolicyLoss, ValidationSampling
+from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
+from rlreason.policy import attention, head
+from rlreason.policy.model import Policy
+from rlreason.sampling import BuiltinSampler
+
+SGD = {"optimizer": "sgd", "learning_rate": 0.05}  # Adam would magnify rounding
+KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01)
+BF16 = {"precision": "bf16-mixed"}
+WEIGHTS = {"full": {}, "lora": {"lora": LoRA(4)}, "qlora": {"lora": LoRA(4), "quantization": "nf4"}}
+WRONG_DEVICE = "same device"
+
+
+class Seen(Callback):
+    """Where the weights were during training, and what validation sampled."""
+
+    def __init__(self):
+        self.devices, self.validated = set(), []
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.devices |= {weight.device for weight in module.parameters()}
+
+    def on_validation_batch_end(self, trainer, module, outputs, *_):
+        self.validated += [sample.token_ids for group in outputs["groups"] for sample in group.samples]
+
+
+def on_cpu(*arguments, callbacks=(), **options):
+    seen = Seen()
+    run = fit(*arguments, callbacks=[seen, *callbacks], **options)
+    run.devices, run.validated = seen.devices, seen.validated
+    return run
+
+
+def pretended(*arguments, trainer=None, fast=True, **options):
+    with pretend_gpu() as device:
+        run = on_cpu(*arguments, trainer=device | (trainer or {}), **options)
+    assert run.devices == {CUDA}
+    assert {policy.fast for policy in (run.module.policy, run.module.reference) if policy} == {fast}
+    return run
+
+
+def assert_same_training(run, expected, tolerance=2e-5):
+    assert expected.devices == {CPU}
+    assert run.tokens == expected.tokens
+    assert run.validated == expected.validated
+    for actual, wanted in zip(run.gradients, expected.gradients, strict=True):
+        assert_same(actual, wanted, tolerance)
+
+
+@pytest.mark.parametrize(("trainer", "tolerance"), [({}, 2e-5), (BF16, 0.03)], ids=["fp32", "bf16-mixed"])
+def test_full_weights_with_a_reference_dmpo_and_validation_equal_the_cpus(tiny, tmp_path, trainer, tolerance):
+    options = {
+        "trainer": trainer,
+        "loss": KL,
+        "micro_batch_tokens": 45,  # so that some groups are split
+        "passes_per_rollout": 2,
+        "data": {"val": write_rows(tmp_path / "val.jsonl"), "val_limit": 2},
+        "validation": ValidationSampling(samples=2, top_p=0.9, top_k=20),
+        **SGD,
+    }
+    run = pretended(tiny(), tmp_path, DMPO(), **options)
+    assert run.validated
+    assert run.rollouts[0].metrics["kl"] > 0
+    assert run.rollouts[0].metrics["dmpo/loss"] > 0
+    expected = on_cpu(tiny(), tmp_path, DMPO(), **options)
+    assert_same_training(run, expected, tolerance)
+
+
+@pytest.mark.parametrize("kind", ["lora", "qlora"])
+def test_adapters_with_recomputed_blocks_equal_the_cpus(tiny, tmp_path, kind):
+    options = {"steps": 2, "loss": KL, "activation_checkpointing": True, **WEIGHTS[kind], **SGD}
+    assert_same_training(pretended(tiny(), tmp_path, **options), on_cpu(tiny(), tmp_path, **options))
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_resumed_bf16_run_equals_the_unbroken_one_and_is_exported(tiny, tmp_path, kind):
+    def train(folder, **options):
+        callbacks = [Checkpoints(every_n_steps=1), FinalModel()]
+        return pretended(tiny(), folder, steps=2, trainer=BF16, callbacks=callbacks, **WEIGHTS[kind], **options)
+
+    unbroken = train(tmp_path / "a")
+    resumed = train(tmp_path / "b", ckpt_path=tmp_path / "a/checkpoints/step=000001.ckpt")
+    assert resumed.tokens == unbroken.tokens[1:]
+    assert_same(resumed.weights, unbroken.weights, 0)
+    assert (tmp_path / "b/model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("kind", "fast_path"), [("llama", False), ("gemma", True)], ids=["forced", "by-architecture"])
+def test_the_plain_path_equals_the_cpus(tiny, tmp_path, kind, fast_path):
+    options = {"fast_path": fast_path, **SGD}
+    run = pretended(tiny(kind), tmp_path, ReinforcePlusPlus(), fast=False, **options)
+    assert_same_training(run, on_cpu(tiny(kind), tmp_path, ReinforcePlusPlus(), **options))
+
+
+@pytest.mark.parametrize("slots", [3, 5], ids=["part-of-a-group", "across-groups"])
+def test_fewer_slots_than_completions_draw_the_cpus_samples(tiny, tmp_path, slots):
+    run = pretended(tiny(), tmp_path, sampler=BuiltinSampler(batch_size=slots), max_new_tokens=20, **SGD)
+    assert len(run.rollouts[0].lengths.unique()) > 3
+    assert_same_training(run, on_cpu(tiny(), tmp_path, max_new_tokens=20, **SGD))
+
+
+def left_on_the_host(function):
+    def mistaken(*arguments, **options):
+        result = function(*arguments, **options)
+        return result if result is None else result.cpu()
+
+    return mistaken
+
+
+def test_a_mistake_in_the_probes_trial_raises_rather_than_choosing_the_plain_path(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_mask", left_on_the_host(attention._mask))
+    assert on_cpu(tiny(), tmp_path).module.policy.fast
+    with pytest.raises(Exception, match=WRONG_DEVICE) as caught:
+        pretended(tiny(), tmp_path)
+    assert "enable_fast_path" in [entry.name for entry in caught.traceback]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "where"),
+    [(Policy, "forward", "accumulate"), (head, "linear", "backward")],
+    ids=["scores", "backward-pass"],
+)
+def test_a_mistake_in_the_update_raises(tiny, tmp_path, monkeypatch, owner, name, where):
+    right = getattr(owner, name)
+    if where == "backward":  # the forward pass, which calls it with a bias, stays right
+        monkeypatch.setattr(owner, name, lambda *a: (left_on_the_host(right) if len(a) == 2 else right)(*a))
+    else:
+        monkeypatch.setattr(owner, name, left_on_the_host(right))
+    with pytest.raises(RuntimeError, match=WRONG_DEVICE) as caught:
+        pretended(tiny(), tmp_path)
+    assert where in [entry.name for entry in caught.traceback]
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda gpu, host: gpu + host,
+        lambda gpu, host: torch.stack([gpu[0], host[0]]),
+        lambda gpu, host: host[0].add_(gpu[0]),
+        lambda gpu, host: host[gpu],
+        lambda gpu, host: gpu.__setitem__([0, 1, 2], host),
+        lambda gpu, host: gpu.gather(0, host),
+        lambda gpu, host: gpu.numpy(),
+    ],
+    ids=["add", "stack", "in-place", "index", "scatter", "gather", "numpy"],
+)
+def test_the_pretend_device_refuses_what_cuda_refuses(mistake):
+    with pretend_gpu():
+        mistake(torch.arange(3), torch.arange(3))
+        with pytest.raises((RuntimeError, TypeError), match=f"{WRONG_DEVICE}|to numpy"):
+            mistake(torch.arange(3, device=CUDA), torch.arange(3))
