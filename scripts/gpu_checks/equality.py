@@ -54,12 +54,13 @@ def samples(bench: Bench) -> Figures:
 
 def compiled_samples(bench: Bench) -> Figures:
     """Over several steps, since a captured graph might go on reading the first step's weights or cache."""
-    with compiling():
+    with compiling() as counts:
         run = bench.train(SMALL, 3, compile=True, **SGD)
     _expect_same_samples(run, bench.train(SMALL, 3, **SGD), "compiling")
     gap = max(rollout.metrics["sampler/logprob_gap"] for rollout in run.rollouts)
     expect(gap <= TOLERANCES["32-true"], f"The compiled sampler's log-probabilities are off by {gap:.3g}.")
-    return {"trainer_logprob_gap": gap}
+    expect(not counts["cuda_graph_skips"], "torch compiled the step but did not capture it. Its log says why.")
+    return {"trainer_logprob_gap": gap, **counts}
 
 
 def train_and_resume(bench: Bench, **options: Any) -> Figures:

@@ -18,7 +18,7 @@ def step(bench: Bench, shape: Shape, compile: bool) -> Figures:
     lora = on_gpu and torch.cuda.get_device_properties(bench.device).total_memory < FULL_WEIGHTS_BYTES
     precision = "bf16-mixed" if _dtype(bench) == torch.bfloat16 else "32-true"
     options = {"lora": LoRA(), "activation_checkpointing": True} if lora else {}
-    with compiling() if compile else nullcontext():
+    with compiling() if compile else nullcontext({}) as counts:
         run = bench.train(shape, 3, precision, keep_tensors=False, compile=compile, **options)
     sampling = [rollout.metrics["time/sample"] for rollout in run.rollouts]
     last = run.rollouts[-1].metrics
@@ -29,6 +29,7 @@ def step(bench: Bench, shape: Shape, compile: bool) -> Figures:
         **_sampling(last["tokens/step"], sampling[-1]),
         "trainer_logprob_gap": last["sampler/logprob_gap"],
         "each_step_seconds": run.seconds,
+        **counts,
     }
     # What the earlier rollouts took beyond the last. It is less if torch's cache on disk already has the kernels.
     return figures | ({"compile_seconds": sum(sampling) - len(sampling) * sampling[-1]} if compile else {})
