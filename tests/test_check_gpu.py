@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from rlreason.lifecycle import Lifecycle
-from rlreason.policy import head, model
-from rlreason.sampling import BuiltinSampler
+from rlreason.policy import compiling, head, model
+from rlreason.sampling import BuiltinSampler, step
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "check_gpu.py"
 # What rlreason or its tests install, and torch, transformers, Lightning and peft do not.
@@ -40,6 +40,7 @@ def check(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.multiprocess
 def test_it_runs_uninstalled_with_four_packages_and_names_what_it_skips(tmp_path):
     done = subprocess.run([sys.executable, "-E", "-c", BARE, "--device=cpu"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
@@ -51,6 +52,7 @@ def test_it_runs_uninstalled_with_four_packages_and_names_what_it_skips(tmp_path
         assert 12 < checks[name]["tokens"] < 12 * 24  # completions end by themselves, and padding is not counted
         assert checks[name]["sampled_tokens_per_second"] > 0
     assert checks["time_compiled_step"]["compile_seconds"] > 0
+    assert checks["time_compiled_step"]["compiled_graphs"] > 0
     assert 0.1 < report["peak_host_gb"] < 10
 
 
@@ -81,6 +83,23 @@ def test_a_resume_that_loses_the_optimisers_state_fails(check, monkeypatch):
 def test_a_fall_back_to_the_plain_path_fails(check, monkeypatch):
     monkeypatch.setattr(model, "enable_fast_path", lambda *_, **__: "it was refused")
     assert "fast path" in check("time_step")[1]["checks"]["time_step"]["reason"]
+
+
+def refusing(*_):
+    raise compiling.CompileError("no compiler")
+
+
+@pytest.mark.parametrize("name", ["compiled_samples", "time_compiled_step"])
+@pytest.mark.parametrize(
+    ("stand_in", "reason"),
+    [(refusing, "model.compile has no effect"), (step.decode_step, "Nothing was compiled")],
+    ids=["with-a-warning", "in-silence"],
+)
+def test_a_step_that_runs_uncompiled_fails(check, monkeypatch, name, stand_in, reason):
+    monkeypatch.setattr(step, "compiled", lambda *_: stand_in)
+    status, report = check(name)
+    assert (status, report["failed"]) == (1, [name])
+    assert reason in report["checks"][name]["reason"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

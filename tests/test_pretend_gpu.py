@@ -1,5 +1,7 @@
 """The CUDA branches through the real Trainer, on a pretend device. These are not GPU runs: see `pretend_gpu`."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -8,9 +10,9 @@ from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
-from rlreason.policy import attention, head
+from rlreason.policy import attention, cache, head
 from rlreason.policy.model import Policy
-from rlreason.sampling import BuiltinSampler
+from rlreason.sampling import BuiltinSampler, draw, step
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05}  # Adam would magnify rounding
 KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01)
@@ -50,7 +52,6 @@ def pretended(*arguments, trainer=None, fast=True, **options):
 def assert_same_training(run, expected, tolerance=2e-5):
     assert expected.devices == {CPU}
     assert run.tokens == expected.tokens
-    assert run.validated == expected.validated
     for actual, wanted in zip(run.gradients, expected.gradients, strict=True):
         assert_same(actual, wanted, tolerance)
 
@@ -72,6 +73,8 @@ def test_full_weights_with_a_reference_dmpo_and_validation_equal_the_cpus(tiny, 
     assert run.rollouts[0].metrics["dmpo/loss"] > 0
     expected = on_cpu(tiny(), tmp_path, DMPO(), **options)
     assert_same_training(run, expected, tolerance)
+    if trainer != BF16:  # where the updated weights differ by enough to change a token
+        assert run.validated == expected.validated
 
 
 @pytest.mark.parametrize("kind", ["lora", "qlora"])
@@ -107,6 +110,28 @@ def test_fewer_slots_than_completions_draw_the_cpus_samples(tiny, tmp_path, slot
     assert_same_training(run, on_cpu(tiny(), tmp_path, max_new_tokens=20, **SGD))
 
 
+def test_a_captured_step_keeps_its_weights_and_cache_and_copies_its_results(tiny, tmp_path, monkeypatch):
+    """The step runs uncompiled, held to two rules of CUDA graphs: fixed inputs, and results that the next call ruins."""
+    inputs, results = set(), []
+
+    def captured(function, capture):
+        def replay(model, slots, *arguments):
+            assert capture
+            inputs.add((slots, *model.parameters()))
+            for result in results:
+                result.zero_()
+            results[:] = function(model, slots, *arguments)
+            return tuple(results)
+
+        return replay
+
+    monkeypatch.setattr(step, "compiled", captured)
+    options = {"steps": 2, "trainer": BF16, **SGD}
+    run = pretended(tiny(), tmp_path, compile=True, **options)
+    assert len(inputs) == 1
+    assert run.tokens == pretended(tiny(), tmp_path, **options).tokens
+
+
 def left_on_the_host(function):
     def mistaken(*arguments, **options):
         result = function(*arguments, **options)
@@ -115,12 +140,35 @@ def left_on_the_host(function):
     return mistaken
 
 
-def test_a_mistake_in_the_probes_trial_raises_rather_than_choosing_the_plain_path(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_mask", left_on_the_host(attention._mask))
-    assert on_cpu(tiny(), tmp_path).module.policy.fast
-    with pytest.raises(Exception, match=WRONG_DEVICE) as caught:
+def without_a_device(function):
+    """Like a `torch.arange(n)` that forgets `device=`, for every such call inside `function`."""
+    arange = torch.arange
+
+    def mistaken(*arguments, **options):
+        with patch.object(torch, "arange", lambda *bounds, device=None: arange(*bounds)):
+            return function(*arguments, **options)
+
+    return mistaken
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "where"),
+    [
+        (attention, "_mask", left_on_the_host, "enable_fast_path"),
+        (cache.OneToken, "__init__", without_a_device, "enable_fast_path"),
+        (draw, "_gumbel", without_a_device, "sample"),
+        (step, "head_logits", left_on_the_host, "decode_step"),
+    ],
+    ids=["packed-pass", "decoding-layout", "noise", "decoding-step"],
+)
+def test_a_mistake_in_the_fast_path_raises_rather_than_choosing_the_plain_one(
+    tiny, tmp_path, monkeypatch, owner, name, plant, where
+):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+    assert on_cpu(tiny(), tmp_path).module.policy.fast  # so no test on a CPU could find it
+    with pytest.raises(RuntimeError, match=WRONG_DEVICE) as caught:
         pretended(tiny(), tmp_path)
-    assert "enable_fast_path" in [entry.name for entry in caught.traceback]
+    assert where in [entry.name for entry in caught.traceback]
 
 
 @pytest.mark.parametrize(
