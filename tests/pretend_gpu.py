@@ -19,9 +19,8 @@ from rlreason.policy import model as policy_model
 from rlreason.policy.loading import quantised_layers
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
-MIXED = (
-    "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"  # torch's words
-)
+# In torch's own words, which the probe reads.
+MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
 
 _ON_GPU = {"device": CUDA, "is_cpu": False, "is_cuda": True}
 _MAY_MIX = {"copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "__set__"}
@@ -30,11 +29,16 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv
 
 @contextmanager
 def pretend_gpu():
-    """Yields the arguments that put a Trainer on it. Inside, `tensor.to("cuda")` works."""
+    """Inside, `tensor.to("cuda")` works."""
     with ExitStack() as stack:
         for context in (_loading(), *_cpu_autocast(), _checkpoints_ignoring_devices(), _SecondDevice()):
             stack.enter_context(context)
-        yield {"accelerator": "auto", "strategy": SingleDeviceStrategy(CUDA, accelerator=_Accelerator())}
+        yield
+
+
+def trainer_arguments():
+    """Those that put one Trainer on it."""
+    return {"accelerator": "auto", "strategy": SingleDeviceStrategy(CUDA, accelerator=_Accelerator())}
 
 
 class _SecondDevice(TorchFunctionMode):

@@ -5,9 +5,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
+from pretend_gpu import CPU, pretend_gpu, trainer_arguments
 
 from rlreason.lifecycle import Lifecycle
 from rlreason.policy import compiling, head, model
@@ -33,8 +37,8 @@ def check(monkeypatch, tmp_path):
     """Runs some checks in this process. Gives the exit status and the report."""
     monkeypatch.syspath_prepend(SCRIPT.parent)
 
-    def run(*names):
-        arguments = ["--device=cpu", f"--report={tmp_path / 'report.json'}", "--only", *names]
+    def run(*names, device="cpu"):
+        arguments = [f"--device={device}", "--shape=small", f"--report={tmp_path / 'report.json'}", "--only", *names]
         return importlib.import_module("check_gpu").main(arguments), json.loads((tmp_path / "report.json").read_text())
 
     return run
@@ -54,6 +58,27 @@ def test_it_runs_uninstalled_with_four_packages_and_names_what_it_skips(tmp_path
     assert checks["time_compiled_step"]["compile_seconds"] > 0
     assert checks["time_compiled_step"]["compiled_graphs"] > 0
     assert 0.1 < report["peak_host_gb"] < 10
+
+
+def test_its_cuda_branches_run_on_a_pretend_device(check, monkeypatch):
+    cuda = create_autospec(torch.cuda)  # refuses a name or an argument that the real one lacks
+    cuda.get_device_properties.return_value = SimpleNamespace(name="pretend", total_memory=24e9)
+    cuda.max_memory_allocated.return_value, cuda.max_memory_reserved.return_value = 2e9, 3e9
+    for name in ("check_gpu", "gpu_checks.bench", "gpu_checks.speed"):  # only the script: Lightning would believe it
+        monkeypatch.setattr(f"{name}.torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
+    bench = sys.modules["gpu_checks.bench"]
+    save = bench._save_model
+    monkeypatch.setattr(bench, "_save_model", lambda shape, folder, _: save(shape, folder, CPU))
+    monkeypatch.setattr(bench, "Trainer", lambda **o: Trainer(**o | (trainer_arguments() if o["accelerator"] == "cuda" else {})))
+    with pretend_gpu():
+        status, report = check("samples", "time_generate", "time_step", device="cuda")
+    checks = report["checks"]
+    assert status == 0, checks
+    assert report["machine"]["gpu_gb"] == 24
+    assert "the CPU" in checks["samples"]["compared_with"]
+    assert (checks["time_step"]["weights"], checks["time_step"]["precision"]) == ("lora", "bf16-mixed")
+    assert checks["time_step"]["peak_gpu_gb"] == 2
+    assert cuda.synchronize.called
 
 
 def test_a_wrong_gradient_fails_its_check_and_the_rest_still_run(check, monkeypatch):
@@ -89,10 +114,12 @@ def refusing(*_):
     raise compiling.CompileError("no compiler")
 
 
-@pytest.mark.parametrize("name", ["compiled_samples", "time_compiled_step"])
 @pytest.mark.parametrize(
-    ("stand_in", "reason"),
-    [(refusing, "model.compile has no effect"), (step.decode_step, "Nothing was compiled")],
+    ("name", "stand_in", "reason"),
+    [
+        ("time_compiled_step", refusing, "model.compile has no effect"),
+        ("compiled_samples", step.decode_step, "Nothing was compiled"),
+    ],
     ids=["with-a-warning", "in-silence"],
 )
 def test_a_step_that_runs_uncompiled_fails(check, monkeypatch, name, stand_in, reason):

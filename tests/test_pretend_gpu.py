@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from lightning.pytorch import Callback
-from pretend_gpu import CPU, CUDA, pretend_gpu
+from pretend_gpu import CPU, CUDA, pretend_gpu, trainer_arguments
 from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
@@ -42,8 +42,8 @@ def on_cpu(*arguments, callbacks=(), **options):
 
 
 def pretended(*arguments, trainer=None, fast=True, **options):
-    with pretend_gpu() as device:
-        run = on_cpu(*arguments, trainer=device | (trainer or {}), **options)
+    with pretend_gpu():
+        run = on_cpu(*arguments, trainer=trainer_arguments() | (trainer or {}), **options)
     assert run.devices == {CUDA}
     assert {policy.fast for policy in (run.module.policy, run.module.reference) if policy} == {fast}
     return run
