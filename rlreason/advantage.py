@@ -68,11 +68,9 @@ class AdvantageWrapper(AdvantageCallback):
 
     def __init__(self, estimator: AdvantageCallback) -> None:
         self.estimator = estimator
-        self.needs_range = estimator.needs_range
-        self.needs_greedy = estimator.needs_greedy
-        self.needs_kl = estimator.needs_kl
-        self.uses_policy_loss = estimator.uses_policy_loss
-        self.group_loss_name = estimator.group_loss_name
+        for name in ("needs_range", "needs_greedy", "needs_kl", "uses_policy_loss", "group_loss_name"):
+            if getattr(self, name) == getattr(AdvantageCallback, name):  # otherwise the wrapper declares its own
+                setattr(self, name, getattr(estimator, name))
 
     @abstractmethod
     def advantages(self, rewards: Rewards) -> Tensor:

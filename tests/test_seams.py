@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from support import assert_same, fit
 
 from rlreason import AdvantageCallback, RLReasonError
-from rlreason.callbacks import DMPO, GRPO, Decomposed, GradientNoise
+from rlreason.callbacks import BNPO, DMPO, GRPO, Decomposed, GradientNoise
 from rlreason.sampling import Sample, Sampler
 
 
@@ -75,6 +75,15 @@ def test_trial_rollouts_leave_an_estimators_state_alone(tiny, tmp_path):
     plain = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2)
     measured = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2, callbacks=[GradientNoise(1, 2)])
     assert_same(measured.weights, plain.weights, 0)
+
+
+def test_a_wrapper_keeps_what_its_class_declares_and_takes_the_rest_from_inside():
+    class Greedy(Decomposed):
+        needs_greedy, group_loss_name = True, "mine"
+
+    wrapper = Greedy(BNPO())
+    assert (wrapper.needs_greedy, wrapper.group_loss_name) == (True, "mine")
+    assert (wrapper.needs_range, wrapper.needs_kl) == (True, False)
 
 
 class OneToken(Sampler):

@@ -10,7 +10,7 @@ from rlreason.report.runs import Groups, Run
 
 _NO_EFFECT = re.compile(
     r"(seed_everything|ckpt_path|checkpoints|samples|final_model)\b"
-    r"|model\.(micro_batch_tokens|activation_checkpointing|fast_path|max_logprob_gap|trust_remote_code)$"
+    r"|model\.(micro_batch_tokens|activation_checkpointing|fast_path|compile|max_logprob_gap|trust_remote_code)$"
     r"|trainer\.(?!precision|callbacks|plugins|max_steps|limit_train_batches|limit_val_batches)"
 )
 
