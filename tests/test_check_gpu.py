@@ -69,7 +69,9 @@ def test_its_cuda_branches_run_on_a_pretend_device(check, monkeypatch):
     bench = sys.modules["gpu_checks.bench"]
     save = bench._save_model
     monkeypatch.setattr(bench, "_save_model", lambda shape, folder, _: save(shape, folder, CPU))
-    monkeypatch.setattr(bench, "Trainer", lambda **o: Trainer(**o | (trainer_arguments() if o["accelerator"] == "cuda" else {})))
+    monkeypatch.setattr(
+        bench, "Trainer", lambda **o: Trainer(**o | (trainer_arguments() if o["accelerator"] == "cuda" else {}))
+    )
     with pretend_gpu():
         status, report = check("samples", "time_generate", "time_step", device="cuda")
     checks = report["checks"]

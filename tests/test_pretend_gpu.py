@@ -111,7 +111,7 @@ def test_fewer_slots_than_completions_draw_the_cpus_samples(tiny, tmp_path, slot
 
 
 def test_a_captured_step_keeps_its_weights_and_cache_and_copies_its_results(tiny, tmp_path, monkeypatch):
-    """The step runs uncompiled, held to two rules of CUDA graphs: fixed inputs, and results that the next call ruins."""
+    """The step runs uncompiled, held to two rules of CUDA graphs: fixed inputs, and results that a call ruins."""
     inputs, results = set(), []
 
     def captured(function, capture):

@@ -12,7 +12,7 @@ class Worker(CPUWorker):
 
 
 class SleepingWorker(Worker):
-    """Loses its weights in sleep as a GPU's worker does, which keeps a copy only at level 1. The CPU's ignores sleep."""
+    """Loses its weights in sleep as a GPU's worker does, which keeps a copy only at level 1. A CPU's never sleeps."""
 
     @torch.inference_mode()
     def sleep(self, level=1):

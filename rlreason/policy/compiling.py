@@ -17,8 +17,8 @@ class CompileError(Exception):
 
 def compiled(function: Callable[..., Any], capture: bool) -> Callable[..., Any]:
     """As one graph. With `capture`, torch records a CUDA graph for each shape that it meets, and replays it."""
-    options = {"triton.cudagraphs": True, "triton.cudagraph_dynamic_shape_warn_limit": _MOST_GRAPHS} if capture else {}
-    graph = torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[call-overload]
+    options: dict[str, Any] = {"triton.cudagraphs": True, "triton.cudagraph_dynamic_shape_warn_limit": _MOST_GRAPHS}
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=options if capture else {})
 
     def run(*arguments: Any) -> Any:
         try:

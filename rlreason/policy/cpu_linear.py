@@ -61,7 +61,7 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 def _fits_onednn(weight: Tensor) -> bool:
     fits = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
-    return fits and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return fits and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
