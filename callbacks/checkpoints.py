@@ -72,8 +72,11 @@ class Checkpoints(ModelCheckpoint):
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         """Saving takes all ranks, and weights that are between two steps."""
         everywhere = isinstance(exception, RLReasonError) and (exception.on_all_ranks or trainer.world_size == 1)
-        if everywhere and self._saved_step is not None and not pl_module.is_mid_update:
-            self._save(trainer)
+        try:
+            if everywhere and self._saved_step is not None and not pl_module.is_mid_update:
+                self._save(trainer)
+        finally:
+            pl_module.teardown("stopped")  # Lightning would not, so the sampler's engine would live on
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -99,6 +102,7 @@ class Checkpoints(ModelCheckpoint):
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
+            trainer.lightning_module.forget_unfinished_step()  # type: ignore[operator]
             path = self._folder / f"step={trainer.global_step:06d}.ckpt"
             self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again
             trainer.save_checkpoint(path)

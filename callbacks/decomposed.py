@@ -24,7 +24,7 @@ class Decomposed(AdvantageWrapper):
         self.standardize = standardize
 
     def advantages(self, rewards: Rewards) -> Tensor:
-        parts = [rewards.weights[k] * self.estimator.advantages(rewards.only(k)) for k in _weighted(rewards)]
+        parts = [rewards.weights[k] * self.estimator.checked_advantages(rewards.only(k)) for k in _weighted(rewards)]
         mean = torch.stack(parts).sum(dim=0) / rewards.weights.abs().sum()
         return standardize(mean.masked_fill(rewards.total.isnan(), torch.nan)) if self.standardize else mean
 

@@ -1,10 +1,7 @@
 """The base class of algorithms."""
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import torch
@@ -36,9 +33,8 @@ class AdvantageCallback(Callback, ABC):
     def checked_advantages(self, rewards: Rewards) -> Tensor:
         advantages, shape = self.advantages(rewards), list(rewards.total.shape)
         name = f"{type(self).__name__}.advantages"
-        require(
-            isinstance(advantages, Tensor) and list(advantages.shape) == shape, f"{name} must return {shape} values."
-        )
+        found = list(advantages.shape) if isinstance(advantages, Tensor) else type(advantages).__name__
+        require(found == shape, f"{name} must return {shape} values in a tensor, not {found}.")
         require(advantages.isfinite().all(), f"{name} is not finite. Check groups with equal or missing (NaN) rewards.")
         return advantages
 
@@ -74,7 +70,7 @@ class AdvantageWrapper(AdvantageCallback):
 
     @abstractmethod
     def advantages(self, rewards: Rewards) -> Tensor:
-        return self.estimator.advantages(rewards)
+        return self.estimator.checked_advantages(rewards)
 
     def metrics(self, rewards: Rewards) -> dict[str, float]:
         return self.estimator.metrics(rewards)
@@ -109,42 +105,6 @@ def _passed_on(hook: str) -> Callable[..., None]:
 for _hook in vars(Callback):
     if _hook.startswith("on_") or _hook in ("setup", "teardown"):
         setattr(AdvantageWrapper, _hook, _passed_on(_hook))
-
-
-def _inner_estimators(advantage: AdvantageCallback) -> dict[str, AdvantageCallback]:
-    """Those inside `advantage`, from the outside in, by the path that leads to each."""
-    found, path = {}, advantage.state_key
-    while isinstance(advantage, AdvantageWrapper):
-        advantage = advantage.estimator
-        path = f"{path}/{advantage.state_key}"
-        found[path] = advantage
-    return found
-
-
-def inner_states(advantage: AdvantageCallback) -> dict[str, dict[str, Any]]:
-    """Asked for one by one, because a wrapper with a `state_dict` of its own may leave them out."""
-    return {path: inner.state_dict() for path, inner in _inner_estimators(advantage).items()}
-
-
-def load_inner_states(advantage: AdvantageCallback, states: dict[str, dict[str, Any]]) -> None:
-    for path, inner in _inner_estimators(advantage).items():
-        if states.get(path):
-            inner.load_state_dict(states[path])
-        elif path not in states and inner.state_dict() and not isinstance(inner, AdvantageWrapper):
-            warnings.warn(f"The checkpoint has no state for the estimator {path}, which starts afresh.", stacklevel=1)
-
-
-@contextmanager
-def state_kept(advantage: AdvantageCallback) -> Iterator[None]:
-    """What the estimators learn inside this is forgotten."""
-    estimators = [advantage, *_inner_estimators(advantage).values()]
-    states = deepcopy([estimator.state_dict() for estimator in estimators])
-    try:
-        yield
-    finally:
-        for estimator, state in zip(estimators, states, strict=True):
-            if state:
-                estimator.load_state_dict(state)
 
 
 def the_advantage(callbacks: Sequence[Callback]) -> AdvantageCallback:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from rlreason.advantage import state_kept
+from rlreason.advantage_state import state_kept
 from rlreason.checks import check_counts, check_kinds, check_sampling
 from rlreason.data.batch import ProblemStream, TrainingBatch, batch_at
 from rlreason.data.module import ValidationBatch

@@ -6,6 +6,7 @@ lists are the CPU's, and nothing is learnt about speed, memory, streams or CUDA 
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -31,7 +32,7 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv
 def pretend_gpu():
     """Inside, `tensor.to("cuda")` works."""
     with ExitStack() as stack:
-        for context in (_loading(), *_cpu_autocast(), _checkpoints_ignoring_devices(), _SecondDevice()):
+        for context in (_loading(), *_cpu_autocast(), _checkpoints_ignoring_devices(), _memory(), _SecondDevice()):
             stack.enter_context(context)
         yield
 
@@ -163,6 +164,10 @@ def _loading():
         return model
 
     return patch.object(policy_model, "load_base", load_base)
+
+
+def _memory():
+    return patch.object(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(total_memory=80 * 10**9))
 
 
 def _cpu_autocast():

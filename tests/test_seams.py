@@ -1,12 +1,16 @@
 """What users plug in: estimators with state, and samplers."""
 
+import signal
+
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import assert_same, fit
 
 from rlreason import AdvantageCallback, RLReasonError
-from rlreason.callbacks import BNPO, DMPO, GRPO, Decomposed, GradientNoise
+from rlreason.callbacks import BNPO, DMPO, GRPO, Checkpoints, Decomposed, GradientNoise
+from rlreason.commands.train import CLI
 from rlreason.sampling import Sample, Sampler
 
 
@@ -75,6 +79,87 @@ def test_trial_rollouts_leave_an_estimators_state_alone(tiny, tmp_path):
     plain = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2)
     measured = fit(tiny(), tmp_path, Decomposed(RunningBaseline()), steps=2, callbacks=[GradientNoise(1, 2)])
     assert_same(measured.weights, plain.weights, 0)
+
+
+class Tally(RunningBaseline):
+    """Its state changes in a hook too. It can ask for a stop, or fail, once step 3 has begun."""
+
+    def __init__(self, trouble=None):
+        super().__init__()
+        self.trouble = trouble
+
+    def on_train_batch_start(self, trainer, *_):
+        self.baseline += 1
+        if (self.trouble, trainer.global_step) == ("signal", 2):
+            signal.raise_signal(signal.SIGTERM)
+
+    def metrics(self, rewards):
+        if self.trouble == "error" and 2 in self.hooks:
+            raise RLReasonError("failed")
+        return {}
+
+
+@pytest.mark.parametrize(("trouble", "exception"), [("signal", SystemExit), ("error", RLReasonError)])
+def test_a_step_that_never_ended_leaves_no_trace_in_the_state_and_the_sampler_is_stopped(
+    tiny, tmp_path, trouble, exception
+):
+    class Stopping(OneToken):
+        stops = 0
+
+        def stop(self):
+            self.stops += 1
+
+    def train(estimator, **options):
+        return fit(tiny(), tmp_path, Decomposed(estimator), steps=4, sampler=sampler, **options)
+
+    sampler, whole, resumed = Stopping(), Tally(), Tally()
+    with pytest.raises(exception):
+        train(Tally(trouble), callbacks=[Checkpoints()])
+    assert sampler.stops == 1
+    train(whole)
+    train(resumed, ckpt_path=tmp_path / "checkpoints/step=000002.ckpt")
+    assert resumed.baseline == whole.baseline
+
+
+def test_state_that_cannot_be_resumed_is_named_after_the_first_step_and_on_loading(tiny, tmp_path):
+    class WithNumPy(RunningBaseline):
+        def state_dict(self):
+            return {"baseline": np.float64(self.baseline)}
+
+    class Forgetful(RunningBaseline):
+        load_state_dict = AdvantageCallback.load_state_dict
+
+    with pytest.warns(UserWarning, match="Forgetful has a state_dict but no load_state_dict"):
+        fit(tiny(), tmp_path, DMPO(Forgetful()))
+    with pytest.warns(UserWarning, match="WithNumPy.state_dict holds numpy"):
+        fit(tiny(), tmp_path, DMPO(WithNumPy()), callbacks=[saving(tmp_path)])
+    with pytest.raises(RLReasonError, match=r"holds a numpy\S+, which is not safe to load"):
+        fit(tiny(), tmp_path, DMPO(WithNumPy()), steps=2, ckpt_path=tmp_path / "step=1.ckpt")
+
+
+@pytest.mark.parametrize("wrapper", [DMPO, Decomposed])
+def test_a_wrong_shape_is_blamed_on_the_inner_estimator(tiny, tmp_path, wrapper):
+    class Flat(AdvantageCallback):
+        def advantages(self, rewards):
+            return rewards.total.flatten()
+
+    with pytest.raises(RLReasonError, match=r"Flat.advantages must return \[3, 4\] values in a tensor, not \[12\]"):
+        fit(tiny(), tmp_path, wrapper(Flat()))
+
+
+def test_a_file_can_be_asked_for_help_and_is_told_of_a_missing_method(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "from rlreason import AdvantageCallback\n"
+        "class Typo(AdvantageCallback):\n"
+        "    def __init__(self, rate: float = 1): ...\n"
+        "class Mine(Typo):\n"
+        "    def advantages(self, rewards): ...\n"
+    )
+    with pytest.raises(SystemExit):
+        CLI(["--advantage.help", f"{tmp_path}/mine.py:Mine"])
+    assert "rate RATE" in capsys.readouterr().out
+    with pytest.raises(RLReasonError, match="Typo' must define the method advantages"):
+        CLI(["--advantage", f"{tmp_path}/mine.py:Typo"])
 
 
 def test_a_wrapper_keeps_what_its_class_declares_and_takes_the_rest_from_inside():

@@ -206,6 +206,7 @@ def _short_names(spellings: dict[str, str]) -> Iterator[None]:
     original = _typehints.resolve_class_path_by_name
 
     def resolve(base: Any, name: str) -> str:
+        base = base[0] if isinstance(base, tuple) and len(base) == 1 else base  # as `--advantage.help` gives it
         if base not in _SHORT_NAMES:
             return original(base, name)
         kind, known = _SHORT_NAMES[base]
@@ -213,6 +214,8 @@ def _short_names(spellings: dict[str, str]) -> Iterator[None]:
             found = import_object(name)
             is_subclass = isinstance(found, type) and issubclass(found, base)
             require(is_subclass, f"'{name}' is no {kind}. It must be a subclass of {base.__name__}.")
+            missing = ", ".join(sorted(found.__abstractmethods__))
+            require(not missing, f"The {kind} '{name}' must define the method {missing}.")
         else:
             require(name.lower() in known, f"There is no {kind} '{name}'. {suggestion(name, known)}")
             found = known[name.lower()]

@@ -126,6 +126,7 @@ class Learner:
             raise SamplerError(
                 f"The sampler's log-probabilities differ from the trainer's by {total / tokens:.3g} a token (limit "
                 f"{self.max_logprob_gap:g}), so it holds stale or wrong weights. Check that it serves this model and "
-                "no other run. If the gap is only rounding, raise model.max_logprob_gap."
+                "no other run, and that a sampler of your own applies the temperature. If the gap is only rounding, "
+                "raise model.max_logprob_gap."
             )
         return {"sampler/logprob_gap": total / tokens} if tokens else {}

@@ -7,6 +7,7 @@ optimiser state. Any checkpoint can be read by any number of ranks.
 
 import os
 import pickle
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -152,6 +153,11 @@ def _read_file(path: Path, index: int) -> Checkpoint:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         version = checkpoint[HEADER]["format"]
     except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, TypeError) as error:
+        if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise RLReasonError(
+                f"{file} holds a {refused[1]}, which is not safe to load. If that is your own callback's state, resume "
+                "from Python after torch.serialization.add_safe_globals, and from then on store only plain values."
+            ) from error
         raise RLReasonError(f"{file} is damaged or is not an rlreason checkpoint. Choose another.") from error
     require(version <= FORMAT, f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade rlreason.")
     return checkpoint

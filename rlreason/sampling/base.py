@@ -102,6 +102,7 @@ def checked_samples(
         require(isinstance(sample, Sample), f"{name} must return rlreason.sampling.Sample objects.")
         require(
             isinstance(sample.token_ids, Sequence) and 0 < len(sample.token_ids) == len(sample.logprobs),
-            f"{name} must give each sample a list of at least one token id, and one log-probability for each.",
+            f"{name} must give each sample a list (not a tensor) of at least one token id, and one log-probability "
+            "for each.",
         )
     return groups
