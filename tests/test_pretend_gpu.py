@@ -15,7 +15,7 @@ from rlreason.policy.model import Policy
 from rlreason.sampling import BuiltinSampler, draw, step
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05}  # Adam would magnify rounding
-KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01)
+KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01, clip_low=0.99, clip_high=100)  # rounding could flip a clip
 BF16 = {"precision": "bf16-mixed"}
 WEIGHTS = {"full": {}, "lora": {"lora": LoRA(4)}, "qlora": {"lora": LoRA(4), "quantization": "nf4"}}
 WRONG_DEVICE = "same device"
