@@ -48,7 +48,7 @@ lint: .venv/installed
 
 .venv-oldest/installed: pyproject.toml requirements/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --constraint requirements/oldest.txt --editable '.[$(EXTRAS)]'
+	.venv-oldest/bin/pip install --quiet --constraint requirements/oldest.txt --editable '.[$(EXTRAS)]' torchvision
 	touch $@
 
 include vllm.mk

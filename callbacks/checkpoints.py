@@ -102,7 +102,7 @@ class Checkpoints(ModelCheckpoint):
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
-            trainer.lightning_module.forget_unfinished_step()  # type: ignore[operator]
+            trainer.lightning_module._forget_unfinished_step()  # type: ignore[operator]
             path = self._folder / f"step={trainer.global_step:06d}.ckpt"
             self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again
             trainer.save_checkpoint(path)

@@ -161,7 +161,7 @@ class Lifecycle(LightningModule):
             self._snapshot = self.global_step, snapshot(self.advantage)
         return batch
 
-    def forget_unfinished_step(self) -> None:
+    def _forget_unfinished_step(self) -> None:
         """A resumed run repeats that step, so the estimators must not have learnt from it already."""
         if self._snapshot and self._snapshot[0] == self.global_step:
             self._snapshot[1]()

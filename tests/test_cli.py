@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 import yaml
 from lightning.fabric.accelerators import MPSAccelerator
+from lightning.pytorch import Trainer
 from support import read_lines, read_metrics, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from rlreason import RLReasonError
 from rlreason.cli import main
+from rlreason.runtime.loop import check_flags
 
 REWARDS = """
 def short(prompts, completions, **columns):
@@ -229,7 +232,7 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("--ckpt_path nothing.ckpt", "There is no checkpoint at nothing.ckpt"),
         ("--trainer.gradient_clip_val 1", "Set model.max_grad_norm."),
         ("--trainer.accumulate_grad_batches 2", "Raise data.prompts_per_step."),
-        ("--trainer.limit_val_batches 1", "Set data.val_limit."),
+        ("--trainer.limit_val_batches 2", "Set data.val_limit."),
         ("--trainer.val_check_interval 0.5", "Give a number of steps."),
         ("--trainer.val_check_interval 00:01:00:00", "as a duration"),
         ("--trainer.val_check_interval 0", "at least 1 step"),
@@ -248,6 +251,13 @@ def test_a_mistake_gets_one_line_before_the_model_loads(fit, tiny, tmp_path, cap
             (weightless / file.name).write_bytes(file.read_bytes())
     options = mistake.split() if mistake.startswith("--") else config(mistake)
     assert message in refusal(capsys, fit, "--model.name", str(weightless), *options)
+
+
+def test_a_limit_of_one_batch_is_not_taken_for_all_of_them():
+    """In Python, because whether the command line reads `1` as 1.0 depends on the versions of other libraries."""
+    check_flags(Trainer(accelerator="cpu", limit_val_batches=1.0))
+    with pytest.raises(RLReasonError, match=r"Set data\.val_limit"):
+        check_flags(Trainer(accelerator="cpu", limit_val_batches=1))
 
 
 def test_a_mac_takes_its_cpu_and_says_so_unless_its_gpu_was_asked_for(fit, capsys, monkeypatch):

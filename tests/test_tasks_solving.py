@@ -260,7 +260,7 @@ def test_longest_cycle_need_not_cover_the_graph():
 
 
 def test_search_cut_short_is_best_known_and_repeatable(monkeypatch):
-    monkeypatch.setattr("rlreason.tasks.solver.EFFORT", 0.05)
+    monkeypatch.setattr("rlreason.tasks.solver.EFFORT", 0.2)
     checker = generate_problems("maximum-cut", split="val", vertices=40, density=0.5)[0].checker
     solution, proved = checker.rules.solve(checker.instance)
     assert not proved

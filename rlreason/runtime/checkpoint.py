@@ -155,8 +155,8 @@ def _read_file(path: Path, index: int) -> Checkpoint:
     except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, TypeError) as error:
         if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
             raise RLReasonError(
-                f"{file} holds a {refused[1]}, which is not safe to load. If that is your own callback's state, resume "
-                "from Python after torch.serialization.add_safe_globals, and from then on store only plain values."
+                f"{file} holds a {refused[1]}, which is not safe to load. Either it is not an rlreason checkpoint, or "
+                "a callback of yours stored that: then resume in Python, after torch.serialization.add_safe_globals."
             ) from error
         raise RLReasonError(f"{file} is damaged or is not an rlreason checkpoint. Choose another.") from error
     require(version <= FORMAT, f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade rlreason.")
