@@ -1,7 +1,7 @@
 """What `torch.compile` needs from us. All use of `torch._dynamo` is here."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _MOST_GRAPHS = 256  # torch counts them for the whole process, over all models and sampling settings
+_CAPTURED: dict[str, Any] = {"triton.cudagraphs": True, "triton.cudagraph_dynamic_shape_warn_limit": _MOST_GRAPHS}
+# Storing what is used twice makes every layer's kernels the same, so that each is built once.
+_CALLED: dict[str, Any] = {"realize_reads_threshold": 1, "realize_opcount_threshold": 8, "size_asserts": False}
 
 
 class CompileError(Exception):
@@ -17,8 +20,7 @@ class CompileError(Exception):
 
 def compiled(function: Callable[..., Any], capture: bool) -> Callable[..., Any]:
     """As one graph. With `capture`, torch records a CUDA graph for each shape that it meets, and replays it."""
-    options: dict[str, Any] = {"triton.cudagraphs": True, "triton.cudagraph_dynamic_shape_warn_limit": _MOST_GRAPHS}
-    graph = torch.compile(function, fullgraph=True, dynamic=False, options=options if capture else {})
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=_CAPTURED if capture else _CALLED)
 
     def run(*arguments: Any) -> Any:
         try:
@@ -30,6 +32,11 @@ def compiled(function: Callable[..., Any], capture: bool) -> Callable[..., Any]:
             raise CompileError(next(line for line in f"{error}\n{error!r}".splitlines() if line)) from error
 
     return run
+
+
+def same_arguments_again() -> AbstractContextManager[None]:
+    """For a call with the objects and shapes of the last one. Checking them anew would take a quarter of a step."""
+    return torch.compiler.set_stance(skip_guard_eval_unsafe=True)
 
 
 def mark_shapes_free(table: Tensor, stores: Iterable[Tensor]) -> None:

@@ -46,10 +46,13 @@ def prepared_once(model: nn.Module, rearrange: bool = True) -> Iterator[None]:
             weight = dequantised_weight(layer) if layer in quantised else layer.weight.detach()
             if rearrange and _fits_onednn(weight):
                 weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-            layer.forward = partial(linear, weight=weight, bias=layer.bias)
+            layer.prepared_weight = weight
+            # The same function each time, or a compiled step would be compiled again.
+            layer.forward = vars(layer).setdefault("prepared_forward", partial(_prepared_forward, layer))
         yield
     finally:
         for layer, forward in originals.items():
+            vars(layer).pop("prepared_weight", None)
             vars(layer).pop("forward", None)
             if forward:
                 layer.forward = forward
@@ -66,6 +69,10 @@ def _fits_onednn(weight: Tensor) -> bool:
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, layer.weight, layer.bias)
+
+
+def _prepared_forward(layer: Any, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer.prepared_weight, layer.bias)
 
 
 def _product(inputs: Tensor, weight: Tensor) -> Tensor:

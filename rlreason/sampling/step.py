@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlreason.policy.cache import OneToken, Sizes, SlotCache
-from rlreason.policy.compiling import CastWeights, CompileError, compiled, mark_shapes_free
+from rlreason.policy.compiling import CastWeights, CompileError, compiled, mark_shapes_free, same_arguments_again
 from rlreason.policy.cpu_linear import prepared_once
 from rlreason.policy.head import head_logits
 from rlreason.policy.model import Policy
@@ -83,8 +83,9 @@ class DecodingStep:
         if self._compiled:
             mark_shapes_free(table, cache.tensors())
         for step in range(steps):
-            # Copied at once, because a CUDA graph's next run overwrites its results.
-            table[:], logprobs[:, step] = self._step(policy.model, cache, table, settings)
+            with same_arguments_again() if step and self._compiled else nullcontext():
+                # Copied at once, because a CUDA graph's next run overwrites its results.
+                table[:], logprobs[:, step] = self._step(policy.model, cache, table, settings)
             tokens[:, step] = table[:, 0]
         return tokens, logprobs
 
