@@ -12,10 +12,12 @@ import test_training
 import test_vision
 import torch
 from support import fit, plain_model, plain_scores
+from test_distributed import assert_same_runs, fit_options, free_port, started
 from test_engine import decode, load, requests_of
 from torch._dynamo.utils import counters
 
 from rlreason import LoRA
+from rlreason.cli import main
 from rlreason.sampling.step import DecodingStep
 
 pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("error:model.compile has no effect")]
@@ -85,3 +87,14 @@ def test_without_a_compiler_it_warns_and_draws_the_same_tokens(tiny, tmp_path):
     )
     assert done.stderr.count("decoding runs uncompiled: InvalidCxxCompiler") == 1
     assert done.stdout.splitlines()[-1] == str(fit(tiny(), tmp_path, steps=2).tokens)
+
+
+def test_two_fsdp_ranks_compile_once_and_equal_one_uncompiled_process(tiny, tmp_path, capfd):
+    options = ["--model.compile=true", "--trainer.strategy=fsdp", "--trainer.devices=2", "--data.prompts_per_step=4"]
+    environment = {"PYTHONWARNINGS": "error:model.compile has no effect", "TORCH_LOGS": "recompiles"}
+    command = ["-m", "rlreason", *fit_options(tiny, tmp_path, "ranks", 3), *options, "--data.val=null"]
+    with started(command, MASTER_PORT=free_port(), **environment) as process:
+        assert process.wait(600) == 0
+    assert "Recompiling" not in capfd.readouterr().err
+    main([*fit_options(tiny, tmp_path, "alone", 3), "--data.prompts_per_step=4", "--data.val=null"])
+    assert_same_runs(tmp_path / "ranks", tmp_path / "alone")

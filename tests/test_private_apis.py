@@ -215,6 +215,23 @@ def test_the_compiler_knows_our_options_for_cuda_graphs():
     compiled(lambda values: values, capture=True)
 
 
+@used_by("rlreason/policy/compiling.py", "torch", "realize_reads_threshold", "realize_opcount_threshold", "size_asserts")
+def test_the_compiler_knows_our_other_options():
+    compiled(lambda values: values, capture=False)
+
+
+@used_by("rlreason/runtime/distributed.py", "torch", "_forward_pre_hooks", "_forward_hooks")
+def test_a_module_calls_the_hooks_that_two_dictionaries_hold():
+    layer, calls = torch.nn.Identity(), []
+    layer.register_forward_pre_hook(lambda *_: calls.append("before"))
+    layer.register_forward_hook(lambda *_: calls.append("after"))
+    layer(TOKENS)
+    vars(layer)["_forward_pre_hooks"].clear()
+    vars(layer)["_forward_hooks"].clear()
+    layer(TOKENS)
+    assert calls == ["before", "after"]
+
+
 @used_by("rlreason/policy/model.py", "torch", "_apply")
 def test_a_cast_of_a_module_passes_through_its_childs_apply():
     class Unchanging(torch.nn.Linear):

@@ -1,5 +1,6 @@
 """Working on several ranks. With one process, all of this does the obvious thing."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -99,3 +100,21 @@ def whole_weights(policy: nn.Module, blocks_too: bool = True) -> Iterator[None]:
         for unit in units:
             unit.set_reshard_after_forward(unit is not policy or not _trains(policy), recurse=False)
             unit.reshard()
+
+
+@contextmanager
+def without_gathering(policy: nn.Module) -> Iterator[None]:
+    """Inside `whole_weights`, FSDP's hooks have nothing to do, and a compiler cannot trace them."""
+    units = [vars(module) for module in policy.modules() if isinstance(module, FSDPModule)]
+    originals = [(unit, kind, unit[kind]) for unit in units for kind in ("_forward_pre_hooks", "_forward_hooks")]
+    try:
+        for unit, kind, hooks in originals:
+            unit[kind] = OrderedDict(item for item in hooks.items() if not _is_fsdps(item[1]))
+        yield
+    finally:
+        for unit, kind, hooks in originals:
+            unit[kind] = hooks
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")

@@ -14,7 +14,7 @@ from rlreason.policy.cpu_linear import prepared_once
 from rlreason.policy.head import head_logits
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import next_states
-from rlreason.runtime.distributed import is_sharded
+from rlreason.runtime.distributed import is_sharded, without_gathering
 from rlreason.sampling.base import SamplingSettings
 from rlreason.sampling.draw import draw
 
@@ -64,7 +64,7 @@ class DecodingStep:
             if not self._compiled:
                 yield
                 return
-            with self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured):
+            with without_gathering(policy), self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured):
                 yield
 
     def cache(self, sizes: Sizes, seats: int) -> SlotCache:
