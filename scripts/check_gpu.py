@@ -57,6 +57,7 @@ def checks(timed: Shape) -> dict[str, Check]:
         "time_step": partial(speed.step, shape=timed, compile=False),
         "compiled_samples": equality.compiled_samples,
         "time_compiled_step": partial(speed.step, shape=timed, compile=True),
+        "compiled_qlora": equality.compiled_qlora,
     }
 
 

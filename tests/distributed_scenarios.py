@@ -52,6 +52,7 @@ def comparisons():
         "lora": usual | {"advantage": DMPO()} | WEIGHTS["lora"],
         "qlora": usual | {"advantage": BNPO()} | WEIGHTS["qlora"],
         "plain path": usual | {"advantage": DMPO(), "fast_path": False},
+        "a probe that raises": usual | {"advantage": GRPO(), "model": "capped_attention"},
         "a rank without prompts": usual | {"advantage": GRPO(), "data": {"prompts_per_step": 1}},
         "a rank without gradient": {"rewards": [only_one_group_has_signal], "data": {"prompts_per_step": 7}, **SGD},
         "resampling": {"advantage": GRPO(), "rewards": [coin], "group_size": 2, "resample_attempts": 2, **SGD},
@@ -164,5 +165,5 @@ def everything(models, root):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder = Path(sys.argv[1])
-    results = everything(dict(zip(("llama", "vision", "large"), sys.argv[2:], strict=True)), folder)
+    results = everything(dict(zip(("llama", "vision", "capped_attention", "large"), sys.argv[2:], strict=True)), folder)
     torch.save(results, folder / f"results-{os.environ['RANK']}.pt")

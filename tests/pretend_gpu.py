@@ -68,6 +68,9 @@ class _SecondDevice(TorchFunctionMode):
             kwargs["device"] = CPU if on_gpu else kwargs["device"]
             if name in ("as_tensor", "asarray") and tensors and on_gpu != bool(places[0]):
                 args = (args[0].clone(), *args[1:])  # or the original would move too
+        if name == "bmm" and args[2:] == (torch.float32,) and on_gpu:  # an `out_dtype`, which the CPU's kernel lacks
+            assert func(*(factor.to("meta") for factor in args[:2]), args[2]).dtype == torch.float32
+            args = (args[0].float(), args[1].float())
         return _put(func(*args, **kwargs), on_gpu)
 
     def _backward(self, loss):

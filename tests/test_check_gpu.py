@@ -50,7 +50,7 @@ def test_it_runs_uninstalled_with_four_packages_and_names_what_it_skips(tmp_path
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     report = json.loads((tmp_path / "runs/check_gpu.json").read_text())
     checks = report["checks"]
-    assert (report["failed"], report["skipped"], report["not_reached"]) == ([], ["train_qlora"], [])
+    assert (report["failed"], report["skipped"], report["not_reached"]) == ([], ["train_qlora", "compiled_qlora"], [])
     assert "bitsandbytes" in checks["train_qlora"]["reason"]
     for name in ("time_generate", "time_step", "time_compiled_step"):
         assert 12 < checks[name]["tokens"] < 12 * 24  # completions end by themselves, and padding is not counted

@@ -1,6 +1,7 @@
 """`compile=True`, with the real compiler. A step that is not one graph warns, which fails these tests."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -89,12 +90,17 @@ def test_without_a_compiler_it_warns_and_draws_the_same_tokens(tiny, tmp_path):
     assert done.stdout.splitlines()[-1] == str(fit(tiny(), tmp_path, steps=2).tokens)
 
 
-def test_two_fsdp_ranks_compile_once_and_equal_one_uncompiled_process(tiny, tmp_path, capfd):
-    options = ["--model.compile=true", "--trainer.strategy=fsdp", "--trainer.devices=2", "--data.prompts_per_step=4"]
-    environment = {"PYTHONWARNINGS": "error:model.compile has no effect", "TORCH_LOGS": "recompiles"}
-    command = ["-m", "rlreason", *fit_options(tiny, tmp_path, "ranks", 3), *options, "--data.val=null"]
-    with started(command, MASTER_PORT=free_port(), **environment) as process:
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_compile_one_graph_once_and_equal_one_uncompiled_process(tiny, tmp_path, capfd, strategy):
+    model = tiny(intermediate_size=2048)  # more than DDP's first bucket, at which torch would cut the graph
+
+    def options(folder):
+        return [*fit_options(tiny, tmp_path, folder, 3), f"--model.name={model}", "--data.prompts_per_step=4"]
+
+    ranks = ["--model.compile=true", f"--trainer.strategy={strategy}", "--trainer.devices=2"]
+    environment = {"PYTHONWARNINGS": "error:model.compile has no effect", "TORCH_LOGS": "recompiles,ddp_graphs"}
+    with started(["-m", "rlreason", *options("ranks"), *ranks], MASTER_PORT=free_port(), **environment) as process:
         assert process.wait(600) == 0
-    assert "Recompiling" not in capfd.readouterr().err
-    main([*fit_options(tiny, tmp_path, "alone", 3), "--data.prompts_per_step=4", "--data.val=null"])
+    assert not re.search("__recompiles|__ddp_graphs", capfd.readouterr().err)
+    main(options("alone"))
     assert_same_runs(tmp_path / "ranks", tmp_path / "alone")

@@ -53,7 +53,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def single(tiny, root):
-    return Scenarios({"llama": tiny(), "vision": tiny("vision")}, root / "single")
+    return Scenarios({"llama": tiny(), **{kind: tiny(kind) for kind in ("vision", "capped_attention")}}, root / "single")
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def ranks(tiny, root, unbroken):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    script = [TESTS / "distributed_scenarios.py", root, tiny(), tiny("vision"), large]
+    script = [TESTS / "distributed_scenarios.py", root, tiny(), tiny("vision"), tiny("capped_attention"), large]
     with started(torchrun + script, MALLOC_MMAP_THRESHOLD_="65536") as process:  # so that freed memory is given back
         assert process.wait(900) == 0
     return [torch.load(root / f"results-{rank}.pt") for rank in (0, 1)]

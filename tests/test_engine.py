@@ -113,3 +113,11 @@ def test_a_fault_in_our_own_passes_is_raised_and_is_no_reason_for_the_plain_path
     monkeypatch.setattr(cache.OneToken, "attend", faulty)
     with pytest.raises(RuntimeError, match=message):
         load(tiny())
+
+
+def test_a_prompt_may_return_after_another(tiny):
+    policy = load(tiny())
+    first, other, third = requests_of(policy, [9] * 3, 1)
+    requests = [first, other, Request(first.prompt, third.seed, 9)]
+    alone = [decode(policy, [request], 1)[0][0].token_ids for request in requests]
+    assert [sample.token_ids for sample in decode(policy, requests, 3)[0]] == alone

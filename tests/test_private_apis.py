@@ -197,11 +197,11 @@ def test_dynamo_traces_once_for_marked_sizes_and_knows_which_input_stays_in_plac
     assert traced == [[None, "unguarded"]]
 
 
-@used_by("rlreason/policy/compiling.py", "torch", "recompile_limit", "FailOnRecompileLimitHit", "TorchDynamoException")
+@used_by("rlreason/policy/compiling.py", "torch", "recompile_limit", "optimize_ddp", "FailOnRecompileLimitHit", "TorchDynamoException")
 def test_dynamo_takes_a_limit_on_graphs_and_fails_with_the_errors_that_we_catch():
     dynamo, whole = torch._dynamo, partial(torch.compile, backend="eager", fullgraph=True, dynamic=False)
     double = whole(lambda values: values * 2)
-    with dynamo.config.patch(recompile_limit=1):
+    with dynamo.config.patch(recompile_limit=1, optimize_ddp=False):
         double(torch.ones(2))
         with pytest.raises(dynamo.exc.FailOnRecompileLimitHit):
             double(torch.ones(3))

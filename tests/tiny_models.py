@@ -31,6 +31,7 @@ ARCHITECTURES = {
         "gemma3_text",
         SIZES | {"head_dim": 16, "layer_types": ("full_attention",) * 2, "final_logit_softcapping": 2.0},
     ),
+    "capped_attention": ("gemma2", SIZES | {"head_dim": 16, "layer_types": ("full_attention",) * 2}),
     "granite": ("granite", SIZES | {"logits_scaling": 4.0}),
     "cohere": ("cohere", SIZES | {"logit_scale": 0.5}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),

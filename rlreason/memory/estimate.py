@@ -134,7 +134,8 @@ def _activations(plan: Plan, rollouts: Rollouts) -> float:
     block = (8 * shape.width + 3 * shape.mlp_width) * plan.compute_bytes
     if plan.activation_checkpointing:  # each block's input, and one block with its gradients and temporaries
         return tokens * (shape.layers * shape.width * plan.stored_bytes + 3 * block)
-    return tokens * (shape.layers + 2) * block
+    casts = plan.stored_bytes != plan.compute_bytes and plan.strategy != "fsdp"  # kept for the backward pass
+    return tokens * (shape.layers + 2) * block + casts * shape.linear * plan.compute_bytes
 
 
 def _cached_tokens(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:

@@ -120,19 +120,26 @@ class OneToken:
         layer.keys[self._slots, :, self._columns] = key[:, :, 0].to(layer.keys.dtype)
         layer.values[self._slots, :, self._columns] = value[:, :, 0].to(layer.values.dtype)
 
-        # Scores are in float32: bfloat16 is too coarse for the large ones that some models produce.
         with torch.autocast(query.device.type, enabled=False):
-            queries = query.float().reshape(len(query), key.size(1), -1, query.size(-1)) * scale  # [S, H, R, D]
-            to_prompt, to_own = (
-                self._with_prompt(queries, layer.prompt_keys.float().mT),
-                queries @ layer.keys.float().mT,
-            )
-            weights = (torch.cat([to_prompt, to_own], dim=-1) + self._bias).softmax(dim=-1).to(layer.values.dtype)
-            on_prompt, on_own = weights.split([to_prompt.size(-1), to_own.size(-1)], dim=-1)
-            output = self._with_prompt(on_prompt, layer.prompt_values) + on_own @ layer.values
+            queries = query.to(layer.keys.dtype).reshape(len(query), key.size(1), -1, query.size(-1))  # [S, H, R, D]
+            to_prompt = self._by_slot(_scores(self._by_place(queries), layer.prompt_keys))
+            scores = self._bias.add(torch.cat([to_prompt, _scores(queries, layer.keys)], dim=-1), alpha=scale)
+            weights = scores.softmax(dim=-1).to(layer.values.dtype)
+            on_prompt, on_own = weights.split([to_prompt.size(-1), layer.keys.size(2)], dim=-1)
+            output = self._by_slot(self._by_place(on_prompt) @ layer.prompt_values) + on_own @ layer.values
         return output.reshape(len(query), query.size(1), 1, -1)
 
-    def _with_prompt(self, rows: Tensor, prompts: Tensor) -> Tensor:
-        """`[S, H, R, X]` times each slot's own of `[P, H, X, Y]`. A group reads its prompt in one matrix product."""
-        grouped = rows[self._seated].transpose(1, 2).flatten(2, 3) @ prompts  # [P, H, G * R, Y]
-        return grouped.unflatten(2, (-1, rows.size(2)))[self._places, :, self._seats]
+    def _by_place(self, rows: Tensor) -> Tensor:
+        """From `[S, H, R, X]` to `[P, H, G * R, X]`, so that a group reads its prompt in one matrix product."""
+        return rows[self._seated].transpose(1, 2).flatten(2, 3)
+
+    def _by_slot(self, grouped: Tensor) -> Tensor:
+        return grouped.unflatten(2, (self._seated.size(1), -1))[self._places, :, self._seats]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """`queries @ keys.mT` in float32: bfloat16 is too coarse for the large scores that some models produce."""
+    if keys.is_cpu or keys.dtype == torch.float32:
+        return queries.float() @ keys.float().mT
+    # Only CUDA has this, which spares it a float32 copy of all the keys for every token.
+    return torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, torch.float32).unflatten(0, keys.shape[:2])

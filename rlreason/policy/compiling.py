@@ -26,7 +26,8 @@ def compiled(function: Callable[..., Any], capture: bool) -> Callable[..., Any]:
         try:
             if capture:
                 torch.compiler.cudagraph_mark_step_begin()
-            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            # Under DDP, torch would cut the graph at each bucket of gradients, although this one has none.
+            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False):
                 return graph(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             raise CompileError(next(line for line in f"{error}\n{error!r}".splitlines() if line)) from error

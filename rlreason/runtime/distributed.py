@@ -86,10 +86,10 @@ def whole_weights(policy: nn.Module, blocks_too: bool = True) -> Iterator[None]:
 
     Without `blocks_too`, each block still gathers itself as it runs, so all ranks must run the same passes.
     """
-    units = [module for module in (policy.modules() if blocks_too else [policy]) if isinstance(module, FSDPModule)]
+    units = [module for module in policy.modules() if isinstance(module, FSDPModule)]
     if units:
         policy([])  # FSDP sets itself up in the first call of its root
-    for unit in units:
+    for unit in units if blocks_too else units[:1]:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()
     try:
@@ -97,7 +97,7 @@ def whole_weights(policy: nn.Module, blocks_too: bool = True) -> Iterator[None]:
     finally:
         if units:
             policy([])  # FSDP's next backward pass prefetches whatever ran last, which must be the same on all ranks
-        for unit in units:
+        for unit in units:  # a block that raised has stayed gathered, and the optimiser would miss its shards
             unit.set_reshard_after_forward(unit is not policy or not _trains(policy), recurse=False)
             unit.reshard()
 

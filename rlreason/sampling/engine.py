@@ -1,8 +1,9 @@
 """The decoding engine's host side: which completion is in which slot, and which prompt at which place in the cache."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import fmean
 
 import torch
@@ -72,8 +73,8 @@ class Engine:
         self.running: list[_Job] = []  # by slot
         self.newest: _Place | None = None
 
-        shares = Counter(id(request.prompt) for request in requests)
-        slots, seats = min(slots, len(requests)), min(slots, max(shares.values()))
+        shares = [len(list(share)) for _, share in groupby(id(request.prompt) for request in requests)]
+        slots, seats = min(slots, len(requests)), min(slots, max(shares))
         longest_prompt = self._bucket(max(len(request.prompt.token_ids) for request in requests), 16)
         most_tokens = max(max(request.budget for request in requests) - 1, 1)  # a last token is never an input
         self.limits = Sizes(slots, most_tokens, min(len(shares), slots), longest_prompt)

@@ -95,4 +95,5 @@ class DecodingStep:
         except CompileError as error:
             warnings.warn(f"model.compile has no effect, and decoding runs uncompiled: {error}", stacklevel=1)
             self._compiled, self._has_failed, self._is_captured = None, True, False
+            self._casts, self._cache = CastWeights(), None  # what a CUDA graph would have kept goes with this rollout
             return decode_step(*arguments)

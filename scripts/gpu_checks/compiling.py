@@ -22,3 +22,4 @@ def compiling() -> Iterator[Figures]:
     counts["compiled_graphs"] = counters["stats"]["unique_graphs"]
     counts["cuda_graph_skips"] = counters["inductor"]["cudagraph_skips"]
     expect(counts["compiled_graphs"], "Nothing was compiled. Is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
+    expect(not counts["cuda_graph_skips"], "torch compiled the step but did not capture it. Its log says why.")

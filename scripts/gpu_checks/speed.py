@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpu_checks.bench import Bench, Figures, Shape, clock, prompts
 from gpu_checks.compiling import compiling
+from gpu_checks.equality import checked_gap
 from rlreason import LoRA
 
 FULL_WEIGHTS_BYTES = 38e9  # a smaller GPU would not hold 1.5B weights with their gradients and AdamW's state
@@ -27,7 +28,7 @@ def step(bench: Bench, shape: Shape, compile: bool) -> Figures:
         "precision": precision,
         "step_seconds": run.seconds[-1],
         **_sampling(last["tokens/step"], sampling[-1]),
-        "trainer_logprob_gap": last["sampler/logprob_gap"],
+        "trainer_logprob_gap": checked_gap(run, precision),
         "each_step_seconds": run.seconds,
         **counts,
     }
