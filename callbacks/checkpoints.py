@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from rlreason.advantage_state import snapshot
 from rlreason.errors import RLReasonError, require
 from rlreason.runtime.checkpoint import partial_path, publish, remove
 from rlreason.runtime.distributed import on_rank_zero, summed
@@ -52,6 +53,7 @@ class Checkpoints(ModelCheckpoint):
             f"{self._folder} holds another run's checkpoints. Resume from the last, or choose another folder.",
         )
         self._saved_step = trainer.global_step
+        self._mark_boundary(trainer)
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 signal.signal(number, self._request_stop)  # Lightning puts the earlier handlers back at its teardown
@@ -60,6 +62,7 @@ class Checkpoints(ModelCheckpoint):
         self._stop_if_asked(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._mark_boundary(trainer)
         if self._scheduled and trainer.global_step % self.every_n_steps == 0:
             self._save(trainer)
         self._stop_if_asked(trainer)
@@ -74,7 +77,7 @@ class Checkpoints(ModelCheckpoint):
         everywhere = isinstance(exception, RLReasonError) and (exception.on_all_ranks or trainer.world_size == 1)
         try:
             if everywhere and self._saved_step is not None and not pl_module.is_mid_update:
-                self._save(trainer)
+                self._save_at_boundary(trainer)
         finally:
             pl_module.teardown("stopped")  # Lightning would not, so the sampler's engine would live on
 
@@ -95,14 +98,24 @@ class Checkpoints(ModelCheckpoint):
         )
         if received.any():
             self._signal = 0
-            self._save(trainer)
+            self._save_at_boundary(trainer)
             logger.info(f"\nStopped after step {trainer.global_step}. Go on with --ckpt_path last.")
             # Lightning's launcher kills the first process if another one fails, so only that one reports the signal.
             raise SystemExit(128 + _SIGNALS[int(received.argmax())] if trainer.local_rank == 0 else 0)
 
+    def _mark_boundary(self, trainer: Any) -> None:
+        """Lightning calls checkpoint callbacks last, so the estimator has seen all of this step."""
+        self._boundary = trainer.global_step, snapshot(trainer.lightning_module.advantage)
+
+    def _save_at_boundary(self, trainer: Trainer) -> None:
+        """A resumed run repeats an unfinished step, so the estimator must not have learnt from it already."""
+        step, restore = self._boundary
+        if step == trainer.global_step:
+            restore()
+        self._save(trainer)
+
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
-            trainer.lightning_module._forget_unfinished_step()  # type: ignore[operator]
             path = self._folder / f"step={trainer.global_step:06d}.ckpt"
             self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again
             trainer.save_checkpoint(path)

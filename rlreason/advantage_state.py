@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,13 +38,12 @@ def load_inner_states(advantage: AdvantageCallback, states: dict[str, dict[str, 
 
 def snapshot(advantage: AdvantageCallback) -> Callable[[], None]:
     """A function that puts the estimators back into their present state."""
-    states = list(_serialised_states(advantage))
+    return partial(_restore, list(_serialised_states(advantage)))
 
-    def restore() -> None:
-        for estimator, state in states:
-            estimator.load_state_dict(torch.load(io.BytesIO(state), weights_only=False))
 
-    return restore
+def _restore(states: list[tuple[AdvantageCallback, bytes]]) -> None:
+    for estimator, state in states:
+        estimator.load_state_dict(torch.load(io.BytesIO(state), weights_only=False))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from rlreason.advantage import AdvantageCallback, the_advantage
-from rlreason.advantage_state import inner_states, load_inner_states, snapshot, warn_if_not_resumable
+from rlreason.advantage_state import inner_states, load_inner_states, warn_if_not_resumable
 from rlreason.checks import check_training
 from rlreason.collect import Collector
 from rlreason.data.module import ProblemData
@@ -55,7 +55,6 @@ class Lifecycle(LightningModule):
         self.automatic_optimization = False
         self.reference: Policy | None = None
         self.is_mid_update = False  # some of a rollout's optimiser steps are done, but not all
-        self._snapshot: tuple[int, Callable[[], None]] | None = None
 
     # Setting up
 
@@ -155,19 +154,7 @@ class Lifecycle(LightningModule):
             self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
         optimizer.zero_grad()
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Lightning calls this before any callback's hook for the step."""
-        if self.trainer.training:
-            self._snapshot = self.global_step, snapshot(self.advantage)
-        return batch
-
-    def _forget_unfinished_step(self) -> None:
-        """A resumed run repeats that step, so the estimators must not have learnt from it already."""
-        if self._snapshot and self._snapshot[0] == self.global_step:
-            self._snapshot[1]()
-
     def on_train_batch_end(self, *_: Any) -> None:
-        self._snapshot = None
         if self.global_step == 1:
             warn_if_not_resumable(self.advantage)
         loop.validate_if_last(self.trainer)

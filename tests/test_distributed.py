@@ -53,7 +53,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def single(tiny, root):
-    return Scenarios({"llama": tiny(), **{kind: tiny(kind) for kind in ("vision", "capped_attention")}}, root / "single")
+    return Scenarios(
+        {"llama": tiny(), **{kind: tiny(kind) for kind in ("vision", "capped_attention")}}, root / "single"
+    )
 
 
 @pytest.fixture(scope="module")

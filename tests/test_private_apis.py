@@ -197,7 +197,14 @@ def test_dynamo_traces_once_for_marked_sizes_and_knows_which_input_stays_in_plac
     assert traced == [[None, "unguarded"]]
 
 
-@used_by("rlreason/policy/compiling.py", "torch", "recompile_limit", "optimize_ddp", "FailOnRecompileLimitHit", "TorchDynamoException")
+@used_by(
+    "rlreason/policy/compiling.py",
+    "torch",
+    "recompile_limit",
+    "optimize_ddp",
+    "FailOnRecompileLimitHit",
+    "TorchDynamoException",
+)
 def test_dynamo_takes_a_limit_on_graphs_and_fails_with_the_errors_that_we_catch():
     dynamo, whole = torch._dynamo, partial(torch.compile, backend="eager", fullgraph=True, dynamic=False)
     double = whole(lambda values: values * 2)
@@ -215,7 +222,9 @@ def test_the_compiler_knows_our_options_for_cuda_graphs():
     compiled(lambda values: values, capture=True)
 
 
-@used_by("rlreason/policy/compiling.py", "torch", "realize_reads_threshold", "realize_opcount_threshold", "size_asserts")
+@used_by(
+    "rlreason/policy/compiling.py", "torch", "realize_reads_threshold", "realize_opcount_threshold", "size_asserts"
+)
 def test_the_compiler_knows_our_other_options():
     compiled(lambda values: values, capture=False)
 

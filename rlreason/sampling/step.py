@@ -64,7 +64,10 @@ class DecodingStep:
             if not self._compiled:
                 yield
                 return
-            with without_gathering(policy), self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured):
+            with (
+                without_gathering(policy),
+                self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured),
+            ):
                 yield
 
     def cache(self, sizes: Sizes, seats: int) -> SlotCache:
