@@ -25,7 +25,10 @@ ABSENT = [
 ]
 BARE = f"""
 import runpy, sys
+from importlib.metadata import Distribution
 sys.modules.update(dict.fromkeys({ABSENT}))
+find = Distribution.from_name  # some libraries ask for a package's version, and import it if there is one
+Distribution.from_name = lambda name: find("no-such-package" if name in {ABSENT} else name)
 sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder)]  # as if it were not installed
 sys.path[0] = {str(SCRIPT.parent)!r}
 runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
