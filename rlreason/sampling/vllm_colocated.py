@@ -17,6 +17,7 @@ from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather, rank
 from rlreason.sampling.base import Sampler, SamplingSettings
+from rlreason.sampling.vllm_classes import classes_kept_usable
 from rlreason.sampling.vllm_common import (
     Weights,
     adapter_rank,
@@ -147,7 +148,7 @@ class VLLMSampler(Sampler):
         precision = torch.get_float32_matmul_precision()
         torch.cuda.empty_cache()
         try:
-            with _environment(place), isolate_rng(), self._torch_defaults():
+            with _environment(place), isolate_rng(), self._torch_defaults(), classes_kept_usable(policy.model):
                 self._engine = LLM(**options | self.engine_options | _FIXED_OPTIONS)
         except (ValueError, TypeError, RuntimeError) as error:
             raise RLReasonError(
