@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": ("export", "turn a checkpoint into a Hugging Face folder"),
     "inspect": ("check", "print a file's problems as they are read"),
     "score": ("check", "score a file's completions with the rewards"),
+    "probe": ("probe", "say which parts of the fast path a model takes"),
     "report": ("report", "draw and compare runs"),
     "recipes": ("recipes", "list the shipped configurations, or print one"),
 }

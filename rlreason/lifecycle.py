@@ -49,6 +49,7 @@ class Lifecycle(LightningModule):
     stop_tokens: list[str]
     fast_path: bool
     compiles: bool
+    float32_head: bool
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,6 +91,7 @@ class Lifecycle(LightningModule):
         strategy, needs_reference = self.trainer.strategy, self._needs_reference
         mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, FSDP2Strategy) else None
         load = partial(Policy, self.encoder, strategy.root_device, self.trainer.precision, mesh, self.fast_path)
+        load = partial(load, float32_head=self.float32_head)
         advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
         with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
             if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights

@@ -56,6 +56,7 @@ class ReasoningModule(Lifecycle):
         activation_checkpointing: Save memory by recomputing each block for the backward pass.
         fast_path: False forces the plain passes, which a model that the fast ones do not fit takes by itself.
         compile: Compile the built-in sampler's decoding step. It takes minutes, and pays where calls are the limit.
+        float32_head: Under a bfloat16 precision, keep the logits in float32, in the sampler and in the trainer.
         lora: Train low-rank adapters instead of the model's weights.
         quantization: `nf4` holds the frozen weights in 4 bits: with `lora`, that is QLoRA.
         freeze_vision: Leave a vision-language model's image encoder as it is.
@@ -94,6 +95,7 @@ class ReasoningModule(Lifecycle):
         activation_checkpointing: bool = False,
         fast_path: bool = True,
         compile: bool = False,
+        float32_head: bool = False,
         lora: LoRA | None = None,
         quantization: Literal["nf4"] | None = None,
         freeze_vision: bool = False,
@@ -120,6 +122,7 @@ class ReasoningModule(Lifecycle):
         self.minibatches_per_rollout, self.passes_per_rollout = minibatches_per_rollout, passes_per_rollout
         self.micro_batch_tokens, self.activation_checkpointing = micro_batch_tokens, activation_checkpointing
         self.chat_template, self.stop_tokens, self.fast_path = chat_template, stop_tokens or [], fast_path
+        self.float32_head = float32_head
         self.compiles = compile  # every torch module has a method named `compile`
 
     def training_step(self, batch: TrainingBatch) -> dict[str, Rollout]:

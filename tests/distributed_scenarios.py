@@ -31,6 +31,9 @@ from rlreason.callbacks import (
 KL = PolicyLoss(kl_weight=0.1)
 SGD = {"optimizer": "sgd", "learning_rate": 0.3}
 WEIGHTS = {"full": {}, "lora": {"lora": LoRA(4)}, "qlora": {"lora": LoRA(4), "quantization": "nf4"}}
+# Shared keys, sinks, chunks, and three kinds of state. All of them take the fast path.
+LAYER_KINDS = ["gemma4", "gpt_oss", "llama4", "qwen3_5", "lfm2", "granite_hybrid"]
+MODELS = ["llama", "vision", "capped_attention", *LAYER_KINDS]
 
 
 def only_one_group_has_signal(prompts, completions):
@@ -53,6 +56,8 @@ def comparisons():
         "qlora": usual | {"advantage": BNPO()} | WEIGHTS["qlora"],
         "plain path": usual | {"advantage": DMPO(), "fast_path": False},
         "a probe that raises": usual | {"advantage": GRPO(), "model": "capped_attention"},
+        **{kind: usual | {"advantage": GRPO(), "model": kind} for kind in LAYER_KINDS},
+        "recomputed recurrent layers": usual | {"model": "qwen3_5", "activation_checkpointing": True},
         "a rank without prompts": usual | {"advantage": GRPO(), "data": {"prompts_per_step": 1}},
         "a rank without gradient": {"rewards": [only_one_group_has_signal], "data": {"prompts_per_step": 7}, **SGD},
         "resampling": {"advantage": GRPO(), "rewards": [coin], "group_size": 2, "resample_attempts": 2, **SGD},
@@ -80,7 +85,8 @@ class Scenarios:
     def compared(self, name):
         run = self.fit(name, **comparisons()[name])
         metrics = [{k: v for k, v in r.metrics.items() if not k.startswith("time/")} for r in run.rollouts]
-        return {"tokens": run.tokens, "gradients": run.gradients, "weights": run.weights, "metrics": metrics}
+        found = {"tokens": run.tokens, "gradients": run.gradients, "weights": run.weights, "metrics": metrics}
+        return found | {"fast": run.module.policy.fast and all(mixer.can_fork for mixer in run.module.policy.mixers)}
 
     def resumable(self, kind, name, ckpt_path=None):
         callbacks = [Checkpoints(every_n_steps=2, keep=None), FinalModel()]
@@ -165,5 +171,5 @@ def everything(models, root):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder = Path(sys.argv[1])
-    results = everything(dict(zip(("llama", "vision", "capped_attention", "large"), sys.argv[2:], strict=True)), folder)
+    results = everything(dict(zip((*MODELS, "large"), sys.argv[2:], strict=True)), folder)
     torch.save(results, folder / f"results-{os.environ['RANK']}.pt")

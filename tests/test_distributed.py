@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from distributed_scenarios import WEIGHTS, Scenarios, comparisons
+from distributed_scenarios import MODELS, WEIGHTS, Scenarios, comparisons
 from support import assert_same, plain_model, read_lines, read_metrics, write_rows
 
 from rlreason.cli import main
@@ -53,9 +53,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def single(tiny, root):
-    return Scenarios(
-        {"llama": tiny(), **{kind: tiny(kind) for kind in ("vision", "capped_attention")}}, root / "single"
-    )
+    return Scenarios({kind: tiny(kind) for kind in MODELS}, root / "single")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +77,7 @@ def ranks(tiny, root, unbroken):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    script = [TESTS / "distributed_scenarios.py", root, tiny(), tiny("vision"), tiny("capped_attention"), large]
+    script = [TESTS / "distributed_scenarios.py", root, *map(tiny, MODELS), large]
     with started(torchrun + script, MALLOC_MMAP_THRESHOLD_="65536") as process:  # so that freed memory is given back
         assert process.wait(900) == 0
     return [torch.load(root / f"results-{rank}.pt") for rank in (0, 1)]
@@ -91,6 +89,7 @@ def test_two_ranks_draw_the_same_samples_and_take_the_same_steps_as_one(ranks, c
     expected = compared(name)
     for results in ranks:
         actual = results[strategy][name]
+        assert actual["fast"] == (name not in ("plain path", "a probe that raises"))
         assert actual["tokens"] == expected["tokens"]
         for gradient, wanted in zip(actual["gradients"], expected["gradients"], strict=True):
             assert_same(gradient, wanted, 1e-5)

@@ -13,16 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlreason import PolicyLoss
 from rlreason.callbacks import DMPO, GRPO, Reinforce
 from rlreason.policy import cpu_linear
-from rlreason.policy.attention import PackedGroups
+from rlreason.policy.attention import Kind, Reach
 from rlreason.policy.cpu_linear import OneDNNProduct
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
+from rlreason.policy.packing import PackedGroups
 from rlreason.policy.passes import Branches
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
 
-FAST = ["llama", "qwen2", "qwen3", "gpt2", "soft_capped", "granite", "cohere"]
-PLAIN = ["gemma", "mamba"]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "soft_capped", "granite", "cohere", "gemma"]
+PLAIN = ["capped_attention", "mamba"]
 SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": None}
 UNEVEN = [[0], [9, 0], [*range(10, 39), 0], [*range(20, 80)]]  # 1, 2, 30 and 60 tokens; the last is cut off
 
@@ -85,7 +86,7 @@ def test_logprobs_and_entropies_equal_the_plain_pass(tiny, kind):
 
 
 @pytest.mark.parametrize("budget", [1, 45, 4096])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "gemma"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "capped_attention"])
 def test_dmpo_gradients_of_two_updates_equal_the_plain_ones(tiny, tmp_path, kind, budget):
     loss = PolicyLoss(clip_high=0.28, kl_weight=0.1, entropy_weight=0.01)
     options = {"loss": loss, "temperature": 0.8, "passes_per_rollout": 2, "micro_batch_tokens": budget}
@@ -250,12 +251,15 @@ def test_a_gated_layers_cheap_activations_are_not_kept_for_the_backward_pass(tin
     assert storages["gate"].expired()
 
 
-def test_attention_masks_stay_small_however_long_the_row():
+@pytest.mark.parametrize("reach", [Reach(), Reach(101), Reach(100, chunked=True)], ids=["full", "window", "chunks"])
+def test_attention_masks_stay_small_however_long_the_row(reach):
     layout = PackedGroups([(100, [4000] * 4 + [50] * 64)], torch.device("cpu"))
-    assert max(mask.numel() for mask in layout.masks if mask is not None) <= 256 * 356
+    layout.attend(*torch.zeros(3, 1, 1, sum(layout.sizes), 1), Kind(1.0, reach, None))
+    assert max(mask.numel() for mask in layout.masks.values()) <= 256 * 356
+    assert len(layout.masks) <= 20
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("gemma", "sliding_attention layers"), ("mamba", "layers")])
+@pytest.mark.parametrize(("kind", "reason"), [("capped_attention", "softcap"), ("mamba", "layers")])
 def test_a_model_that_takes_the_plain_path_says_why(tiny, caplog, monkeypatch, kind, reason):
     monkeypatch.setattr(logging.getLogger("rlreason"), "propagate", True)
     with caplog.at_level(logging.INFO, "rlreason"):

@@ -20,13 +20,13 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma", "gpt_oss", "qwen3_5", "capped_attention"])
 def test_a_gpu_draws_the_cpus_samples_and_gives_the_plain_gradients(tiny, tmp_path, kind):
     loss = PolicyLoss(kl_weight=0.1)
     options = {"loss": loss, "passes_per_rollout": 2, "max_new_tokens": 300, "activation_checkpointing": True, **SGD}
     folder = tiny(kind, stop_tokens=0)
     run = fit(folder, tmp_path, DMPO(), trainer=CUDA, **options)
-    assert run.module.policy.fast == (kind != "gemma")
+    assert run.module.policy.fast == (kind != "capped_attention")
     assert run.tokens == fit(folder, tmp_path, DMPO(), **options).tokens
     for actual, expected in zip(
         run.gradients, plain_update(folder, run.rollouts[0], loss, matching=2, passes=2), strict=True

@@ -10,7 +10,7 @@ from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
-from rlreason.policy import attention, cache, head
+from rlreason.policy import cache, head, packing
 from rlreason.policy.model import Policy
 from rlreason.sampling import BuiltinSampler, draw, step
 
@@ -96,11 +96,24 @@ def test_a_resumed_bf16_run_equals_the_unbroken_one_and_is_exported(tiny, tmp_pa
     assert (tmp_path / "b/model/model.safetensors").exists()
 
 
-@pytest.mark.parametrize(("kind", "fast_path"), [("llama", False), ("gemma", True)], ids=["forced", "by-architecture"])
+@pytest.mark.parametrize(
+    ("kind", "fast_path"), [("llama", False), ("capped_attention", True)], ids=["forced", "by-architecture"]
+)
 def test_the_plain_path_equals_the_cpus(tiny, tmp_path, kind, fast_path):
     options = {"fast_path": fast_path, **SGD}
     run = pretended(tiny(kind), tmp_path, ReinforcePlusPlus(), fast=False, **options)
     assert_same_training(run, on_cpu(tiny(kind), tmp_path, ReinforcePlusPlus(), **options))
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4", "qwen3_5", "granite_hybrid"])
+def test_windows_sinks_chunks_and_recurrent_layers_equal_the_cpus(tiny, tmp_path, kind):
+    options = {"sampler": BuiltinSampler(batch_size=5), **SGD}
+    assert_same_training(pretended(tiny(kind), tmp_path, **options), on_cpu(tiny(kind), tmp_path, **options))
+
+
+def test_a_float32_head_equals_the_cpus(tiny, tmp_path):
+    options = {"trainer": BF16, "float32_head": True, **SGD}
+    assert_same_training(pretended(tiny(), tmp_path, **options), on_cpu(tiny(), tmp_path, **options), 0.03)
 
 
 @pytest.mark.parametrize("slots", [3, 5], ids=["part-of-a-group", "across-groups"])
@@ -115,12 +128,12 @@ def test_a_captured_step_keeps_its_weights_and_cache_and_copies_its_results(tiny
     inputs, results = set(), []
 
     def captured(function, capture):
-        def replay(model, slots, *arguments):
+        def replay(route, slots, *arguments):
             assert capture
-            inputs.add((slots, *model.parameters()))
+            inputs.add((slots, *route.model.parameters()))
             for result in results:
                 result.zero_()
-            results[:] = function(model, slots, *arguments)
+            results[:] = function(route, slots, *arguments)
             return tuple(results)
 
         return replay
@@ -154,10 +167,10 @@ def without_a_device(function):
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "where"),
     [
-        (attention, "_mask", left_on_the_host, "enable_fast_path"),
-        (cache.OneToken, "__init__", without_a_device, "enable_fast_path"),
+        (packing, "_mask", left_on_the_host, "find_routes"),
+        (cache.OneToken, "__init__", without_a_device, "find_routes"),
         (draw, "_gumbel", without_a_device, "sample"),
-        (step, "head_logits", left_on_the_host, "decode_step"),
+        (step, "next_outputs", left_on_the_host, "decode_step"),
     ],
     ids=["packed-pass", "decoding-layout", "noise", "decoding-step"],
 )

@@ -8,8 +8,8 @@ from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import GRPO, FinalModel
-from rlreason.policy.passes import Branches, plain_logits
-from rlreason.policy.probe import enable_fast_path
+from rlreason.policy.passes import Branches, Route, plain_outputs
+from rlreason.policy.probe import find_routes
 
 IMAGE_TOKEN = 4
 COLOURS = {"red": "r", "blue": "b"}
@@ -114,8 +114,8 @@ def test_adapters_and_freezing_leave_the_image_encoder_alone_and_export(tiny, tm
     assert run.rollouts[1].metrics["kl"] > 0
     policy, prompt = run.module.policy, run.rollouts[0].groups[0].prompt
     batch = [Branches(prompt.token_ids, [[7, 8, 9]], policy.encoder.image_inputs(prompt))]
-    exported = plain_logits(plain_vision_model(tmp_path / "model"), batch)
-    torch.testing.assert_close(exported, plain_logits(policy.model, batch), atol=2e-5, rtol=0)
+    exported = plain_outputs(Route(plain_vision_model(tmp_path / "model")), batch)
+    torch.testing.assert_close(exported, plain_outputs(Route(policy.model), batch), atol=2e-5, rtol=0)
 
 
 def test_rendered_tasks_train(tiny, tmp_path):
@@ -162,4 +162,5 @@ def test_qwens_three_axis_positions_take_the_fast_path():
         "image_grid_thw": torch.tensor([[1, 4, 6]]),
         "mm_token_type_ids": (torch.tensor([prompt]) == 4).long(),
     }
-    assert enable_fast_path(model, Branches(prompt, [[20, 4, 22], [23, 24, 25]], images)) is None
+    ((route, obstacles),) = find_routes(model, [Branches(prompt, [[20, 4, 22], [23, 24, 25]], images)])
+    assert route.is_all_fast, obstacles

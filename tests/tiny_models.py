@@ -21,6 +21,16 @@ SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
 }
+WINDOWED = SIZES | {"head_dim": 16, "sliding_window": 5, "layer_types": ("sliding_attention", "full_attention")}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA_NET = SIZES | {
+    "head_dim": 16,
+    "layer_types": ("linear_attention", "full_attention"),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 ARCHITECTURES = {
     "llama": ("llama", SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.1}),
     "qwen2": ("qwen2", SIZES),
@@ -34,6 +44,37 @@ ARCHITECTURES = {
     "capped_attention": ("gemma2", SIZES | {"head_dim": 16, "layer_types": ("full_attention",) * 2}),
     "granite": ("granite", SIZES | {"logits_scaling": 4.0}),
     "cohere": ("cohere", SIZES | {"logit_scale": 0.5}),
+    "mistral": ("mistral", SIZES | {"sliding_window": 5}),
+    "olmo3": ("olmo3", WINDOWED),
+    "gemma4": (
+        "gemma4_text",
+        WINDOWED
+        | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"head_dim": 4, "global_head_dim": 8}  # it does not scale its scores, so wider heads would magnify rounding
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 128},
+    ),
+    "gpt_oss": ("gpt_oss", WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "llama4": (
+        "llama4_text",
+        SIZES
+        | {"head_dim": 16, "attention_chunk_size": 6, "no_rope_layers": (1, 0), "floor_scale": 4096}
+        | {"num_local_experts": 4, "intermediate_size_mlp": 64},
+    ),
+    "qwen3_moe": ("qwen3_moe", SIZES | EXPERTS | {"head_dim": 16}),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "qwen3_next": ("qwen3_next", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "lfm2": ("lfm2", SIZES | {"layer_types": ("conv", "full_attention"), "block_auto_adjust_ff_dim": False}),
+    "granite_hybrid": (
+        "granitemoehybrid",
+        SIZES
+        | {"layer_types": ("linear_attention", "full_attention"), "num_local_experts": 4}
+        | {"shared_intermediate_size": 64, "mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    ),
+    "jamba": (
+        "jamba",
+        SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    ),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
 }
 
@@ -70,6 +111,11 @@ def save(root, kind="llama", seed=0, template=TEMPLATE, generation=(), stop_toke
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, weight in model.named_parameters():
+            if (
+                name.endswith("A_log") and kind != "mamba"
+            ):  # or a recurrent state would be forgotten within a few tokens
+                weight.data.uniform_(-4, -1)
     stops = [EOS, *range(len(words) - 4 - stop_tokens, len(words) - 4)]
     model.generation_config.update(**{"eos_token_id": stops} | dict(generation))
     model.save_pretrained(folder)

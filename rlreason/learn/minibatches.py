@@ -46,7 +46,11 @@ def share_out(
     for index, (group, chosen) in enumerate(zip(groups, selected.tolist(), strict=True)):
         members = {g: len(sample.token_ids) for g, sample in enumerate(group.samples) if chosen[g]}
         wholes.append(Piece(index, len(group.prompt.token_ids), members, bool(group.prompt.images)))
-    shares = plan(wholes, token_budget, world_size(), packed_cost if policy.fast else padded_cost)
+
+    def cost(pieces: Sequence[Piece]) -> float:
+        return packed_cost(pieces) if policy.route(pieces[0].has_images).packs else padded_cost(pieces)
+
+    shares = plan(wholes, token_budget, world_size(), cost)
     pieces = Counter(piece.group for share in shares for batch in share for piece in batch)
     split = {group for group, count in pieces.items() if count > 1 and with_loss is not None and with_loss[group]}
     split_shares = [[kept for batch in share if (kept := [p for p in batch if p.group in split])] for share in shares]

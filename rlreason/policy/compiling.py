@@ -40,12 +40,13 @@ def same_arguments_again() -> AbstractContextManager[None]:
     return torch.compiler.set_stance(skip_guard_eval_unsafe=True)
 
 
-def mark_shapes_free(table: Tensor, stores: Iterable[Tensor]) -> None:
+def mark_shapes_free(table: Tensor, stores: Iterable[Tensor], states: Iterable[Tensor] = ()) -> None:
     """One compilation serves any number of rows and tokens. A CUDA graph uses the stores where they are."""
     torch._dynamo.maybe_mark_dynamic(table, 0)
-    for store in stores:
-        torch._dynamo.maybe_mark_dynamic(store, [0, 2])
-        torch._dynamo.mark_static_address(store, guard=False)
+    for tensors, axes in ((stores, [0, 2]), (states, [0])):
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, axes)
+            torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 class CastWeights:

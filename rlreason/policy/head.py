@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlreason.policy.cpu_linear import linear
+from rlreason.policy.float32 import float32_linear
 
 # The logits in one slice: few enough to stay in a CPU's cache, and enough to keep a GPU busy.
 _CPU_LOGITS, _GPU_LOGITS, _NARROWEST_SLICE = 2**20, 2**25, 1024
@@ -15,11 +16,14 @@ def head_logits(model: Any, states: Tensor) -> Tensor:
     return _transformed(model.get_output_embeddings()(states), model.config.get_text_config())
 
 
-def head_scores(model: Any, states: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+def head_scores(
+    model: Any, states: Tensor, targets: Tensor, temperature: float, with_entropy: bool, in_float32: bool = False
+) -> Tensor:
     """`[tokens, 2]`: each target's log-probability and, if asked for, the entropy there (otherwise 0)."""
     head, config, device = model.get_output_embeddings(), model.config.get_text_config(), states.device.type
     states = states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
-    return _SlicedHead.apply(states, head.weight, head.bias, targets, config, temperature, with_entropy)
+    product = float32_linear if in_float32 else linear
+    return _SlicedHead.apply(states, head.weight, head.bias, targets, config, temperature, with_entropy, product)
 
 
 def logit_scores(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
@@ -38,11 +42,11 @@ class _SlicedHead(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *options: Any
     ) -> Tensor:
-        config, temperature, with_entropy = ctx.options = options
+        config, temperature, with_entropy, product = ctx.options = options
         slices = _slices(states, weight)
         summaries = states.new_empty(len(slices), 3, len(states), dtype=torch.float32)
         for summary, rows in zip(summaries, slices, strict=True):
-            logits = _transformed(_product(states, weight, bias, rows), config)
+            logits = _transformed(product(states, *_rows(weight, bias, rows, states.dtype)), config)
             summary[:] = _summary(logits, targets - rows.start, temperature, with_entropy)
         scores = _combined(summaries, with_entropy)
         ctx.save_for_backward(states, weight, bias, targets, summaries[:, 0].logsumexp(dim=0), scores)
@@ -51,14 +55,14 @@ class _SlicedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, by_scores: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, mass, scores = ctx.saved_tensors
-        config, temperature, with_entropy = ctx.options
+        config, temperature, with_entropy, product = ctx.options
         scale, cap = _scale_and_cap(config)
         by_logprob, by_entropy = (by_scores * (scale / temperature)).split(1, dim=1)
         by_states = torch.zeros_like(states, dtype=torch.float32)
         by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for rows in _slices(states, weight):
-            logits = _transformed(_product(states, weight, bias, rows), config)
+            logits = _transformed(product(states, *_rows(weight, bias, rows, states.dtype)), config)
             slope = 1 - (logits / cap).square() if cap else None
             logprobs = (logits if temperature == 1 else logits.div_(temperature)).sub_(mass[:, None])
             # By a logit of probability p: log p(target) has the slope [is the target] - p, and H has -p (log p + H).
@@ -72,7 +76,7 @@ class _SlicedHead(torch.autograd.Function):
                 by_weight[rows] = linear(by_logits.T, states.T)
             if by_bias is not None:
                 by_bias[rows] = by_logits.sum(dim=0)
-        return by_states, by_weight, by_bias, None, None, None, None
+        return by_states, by_weight, by_bias, None, *(None for _ in ctx.options)
 
 
 def _slices(states: Tensor, weight: Tensor) -> list[slice]:
@@ -80,8 +84,8 @@ def _slices(states: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
-def _product(states: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
-    return linear(states, weight[rows].to(states.dtype), None if bias is None else bias[rows].to(states.dtype))
+def _rows(weight: Tensor, bias: Tensor | None, rows: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    return weight[rows].to(dtype), None if bias is None else bias[rows].to(dtype)
 
 
 def _scale_and_cap(config: Any) -> tuple[float, float | None]:

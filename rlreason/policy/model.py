@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,11 +16,13 @@ from rlreason.errors import import_extra, require
 from rlreason.policy.adapters import Adapter
 from rlreason.policy.cpu_linear import speed_up_linear_layers
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.float32 import keep_results_in_float32
 from rlreason.policy.head import head_scores, logit_scores
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
-from rlreason.policy.passes import Branches, packed_states, plain_logits
-from rlreason.policy.probe import enable_fast_path
+from rlreason.policy.passes import Branches, Route, packed_outputs, plain_outputs
+from rlreason.policy.probe import Obstacles, find_routes
 from rlreason.policy.recompute import recomputing_cheap_activations
+from rlreason.policy.recurrent import install_mixers
 from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
 from rlreason.runtime.distributed import shard, whole_weights
@@ -43,6 +46,7 @@ class Policy(nn.Module):
         frozen: Train nothing: this is the reference model.
         keep_initial_adapter: Hold a frozen copy of an adapter that was trained before, as the reference.
         compiles: Whether the built-in sampler should compile its decoding step.
+        float32_head: Keep the logits in float32, where the precision would round them to bfloat16.
     """
 
     model: Any
@@ -61,6 +65,7 @@ class Policy(nn.Module):
         frozen: bool = False,
         keep_initial_adapter: bool = False,
         compiles: bool = False,
+        float32_head: bool = False,
     ) -> None:
         super().__init__()
         self.encoder, self.source, self.device, self.compiles = encoder, encoder.source, device, compiles
@@ -78,6 +83,10 @@ class Policy(nn.Module):
         }
         if fast_path and device.type == "cpu":
             speed_up_linear_layers(self.model)
+        self.mixers = install_mixers(self.model) if fast_path else []
+        self.float32_head = float32_head and self.compute_dtype != torch.float32
+        if self.float32_head:
+            keep_results_in_float32(self.model.get_output_embeddings())
 
         self.model.requires_grad_(not frozen)
         if self.source.sees_images and self.source.freeze_vision:
@@ -90,8 +99,19 @@ class Policy(nn.Module):
         if mesh is not None:
             shard(self, decoder_blocks(self.model), mesh, dtype, self.compute_dtype)
         self.eval()
-        self.fast = fast_path and self._try_fast_path(announce=not frozen)  # only now are sharded weights on the device
-        self._saving = recomputing_cheap_activations if self.fast and not activation_checkpointing else nullcontext
+        self._is_checkpointed = activation_checkpointing
+        # For prompts of text and, if the model sees them, for those with images. Only now are shards on the device.
+        self._routes, self.obstacles = self._probe() if fast_path else ([Route(self.model)], [{}])
+        for sentence in self._explain() if not frozen else []:
+            logger.info(sentence)
+
+    def route(self, has_images: object = False) -> Route:
+        return self._routes[-1 if has_images else 0]
+
+    @property
+    def fast(self) -> bool:
+        """Whether every part of the fast path is taken."""
+        return all(route.is_all_fast for route in self._routes)
 
     def train(self, mode: bool = True) -> Self:
         """Always in eval mode: with dropout, one set of weights would give different log-probabilities each time."""
@@ -111,11 +131,14 @@ class Policy(nn.Module):
             return torch.zeros(0, 2, device=self.device)
         tokens = [token for branches in batch for completion in branches.completions for token in completion]
         wanted = torch.tensor(tokens, device=self.device), temperature, with_entropy
-        with self.autocast(), self._saving():
-            if self.fast:
-                scores = head_scores(self.model, packed_states(self.model, batch), *wanted)
+        route = self.route(batch[0].images)
+        saving = recomputing_cheap_activations if route.packs and not self._is_checkpointed else nullcontext
+        with self.autocast(), saving():
+            outputs = packed_outputs(route, batch) if route.packs else plain_outputs(route, batch)
+            if route.body is None:
+                scores = logit_scores(outputs, *wanted)
             else:
-                scores = logit_scores(plain_logits(self.model, batch), *wanted)
+                scores = head_scores(self.model, outputs, *wanted, self.float32_head)
         if self.source.sees_images and not batch[0].images and torch.is_grad_enabled():
             # DDP and FSDP need every rank to produce the same set of gradients, with or without an image.
             scores = scores + sum(0 * weight.sum() for weight in vision_weights(self.model) if weight.requires_grad)
@@ -165,18 +188,30 @@ class Policy(nn.Module):
         for name, weight in live.items():
             weight.copy_(saved[name])
 
-    def _try_fast_path(self, announce: bool) -> bool:
-        images = []
+    def _probe(self) -> tuple[list[Route], list[Obstacles]]:
+        problems = [Problem("What is 2 + 3?")]
         if self.source.sees_images and self.encoder.uses_template:
-            images.append(lambda: import_extra("PIL.Image", "vision").radial_gradient("L"))
-        prompt = self.encoder.encode(Problem("What is 2 + 3?", images=images))
+            picture = import_extra("PIL.Image", "vision").radial_gradient("L")
+            problems.append(replace(problems[0], images=[lambda: picture]))
         words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
-        example = Branches(prompt.token_ids, [words[:3], words[-3:]], self.encoder.image_inputs(prompt))
+        prompts = map(self.encoder.encode, problems)
+        examples = [Branches(p.token_ids, [words[:3], words[-3:]], self.encoder.image_inputs(p)) for p in prompts]
         with torch.inference_mode(False), torch.no_grad(), whole_weights(self, blocks_too=False):
-            reason = enable_fast_path(self.model, example)
-        if reason and announce:
-            logger.info(f"'{self.source.name}' takes the plain path, which is slower, because {reason}.")
-        return reason is None
+            routes, obstacles = zip(*find_routes(self.model, examples), strict=True)
+        return list(routes), list(obstacles)
+
+    def _explain(self) -> Iterator[str]:
+        text, images = self.obstacles[0], self.obstacles[-1]
+        only_images = {part: reason for part, reason in images.items() if part not in text}
+        for obstacles, where in ((text, ""), (only_images, " of prompts with images")):
+            for reason in dict.fromkeys(obstacles.values()):
+                parts = " and ".join(part for part in obstacles if obstacles[part] == reason)
+                yield f"'{self.source.name}' takes the slower, plain path for the {parts}{where}, because {reason}."
+        if self.route().packs and not all(mixer.can_fork for mixer in self.mixers):
+            yield (
+                f"'{self.source.name}' runs a prompt again for each completion in its recurrent layers, because in "
+                "training they cannot start from a given state."
+            )
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

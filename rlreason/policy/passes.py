@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlreason.policy.attention import Layout, PackedGroups
+from rlreason.policy.attention import Layout
 from rlreason.policy.cache import OneToken, Prefill, SlotCache
+from rlreason.policy.head import head_logits
+from rlreason.policy.packing import PackedGroups
 
 _PREFILL_TOKENS = 4096
 
@@ -26,20 +28,42 @@ class Branches:
     images: dict[str, Tensor] = field(default_factory=dict)  # the processor's output for this prompt alone
 
 
-def plain_logits(model: Any, batch: Sequence[Branches]) -> Tensor:
-    """`[completion tokens, vocabulary]`, from one right-padded row for each completion."""
+@dataclass(frozen=True)
+class Route:
+    """A model, and the parts of the fast path that it takes. By default, none.
+
+    A pass gives *outputs*: the last hidden states if the head is ours, and otherwise the model's own logits.
+    """
+
+    model: Any
+    body: Any = None  # the model without its head, if the head is ours
+    packs: bool = False
+    decodes: bool = False
+
+    @property
+    def is_all_fast(self) -> bool:
+        return self.body is not None and self.packs and self.decodes
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs if self.body is None else head_logits(self.model, outputs)
+
+
+def plain_outputs(route: Route, batch: Sequence[Branches], **options: Any) -> Tensor:
+    """`[completion tokens, ...]`: the output that predicts each one, from one right-padded row for each completion."""
     rows = [(branches.prompt, completion) for branches in batch for completion in branches.completions]
     token_ids = pad_sequence([torch.tensor(prompt + completion[:-1]) for prompt, completion in rows], batch_first=True)
-    index = torch.arange(token_ids.size(1))
+    index, device = torch.arange(token_ids.size(1)), route.model.device
     prompt_lengths, lengths = torch.tensor([(len(p), len(p) + len(c) - 1) for p, c in rows]).T[:, :, None]
     real = index < lengths
-    with model_inputs(model, token_ids, index >= prompt_lengths, batch[0]) as inputs:
-        logits = model(**inputs, attention_mask=real.long().to(model.device), use_cache=False).logits
-    return logits[(real & (index >= prompt_lengths - 1)).to(model.device)]
+    with model_inputs(route.model, token_ids, index >= prompt_lengths, batch[0]) as inputs:
+        options |= inputs | {"attention_mask": real.long().to(device), "use_cache": False}
+        outputs = route.model(**options).logits if route.body is None else route.body(**options).last_hidden_state
+    return outputs[(real & (index >= prompt_lengths - 1)).to(device)]
 
 
-def packed_states(model: Any, batch: Sequence[Branches]) -> Tensor:
-    """`[completion tokens, hidden size]`: the state that predicts each one. A last token is never an input."""
+def packed_outputs(route: Route, batch: Sequence[Branches], layout_class: type[PackedGroups] = PackedGroups) -> Tensor:
+    """The same from one packed row. A last token is never an input."""
+    model = route.model
     token_ids: list[int] = []
     sampled: list[bool] = []
     predictors: list[int] = []
@@ -55,32 +79,33 @@ def packed_states(model: Any, batch: Sequence[Branches]) -> Tensor:
             token_ids += completion[:-1]
             sampled += [True] * count
             positions.append(torch.arange(start, start + count).expand(*positions[0].shape[:-1], -1))
-    layout = PackedGroups([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch], model.device)
+    layout = layout_class([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch], model.device)
     with model_inputs(model, torch.tensor([token_ids]), torch.tensor([sampled]), batch[0]) as inputs:
-        return _states(model, layout, torch.cat(positions, dim=-1), inputs)[0, predictors]
+        return _outputs(route, layout, torch.cat(positions, dim=-1), inputs, torch.tensor(predictors))[0]
 
 
 def prefill(
-    model: Any, cache: SlotCache, prompts: Sequence[Branches], places: Sequence[int]
+    route: Route, cache: SlotCache, prompts: Sequence[Branches], places: Sequence[int]
 ) -> tuple[Tensor, list[int]]:
-    """Store prompts at places in the cache. Gives the state that predicts each one's next token, and its position."""
+    """Store prompts at places in the cache. Gives the output that predicts each one's next token, and its position."""
+    model = route.model
     positions = [prompt_positions(model, branches) for branches in prompts]
     lengths = [len(branches.prompt) for branches in prompts]
     per_pass = 1 if any(branches.images for branches in prompts) else max(1, _PREFILL_TOKENS // max(lengths))
-    last_states = []
+    outputs = []
     for start in range(0, len(prompts), per_pass):
         part = slice(start, start + per_pass)
         token_ids = torch.tensor([[token for branches in prompts[part] for token in branches.prompt]])
         layout = Prefill(cache, lengths[part], places[part], model.device)
+        ends = torch.tensor(layout.sizes).cumsum(0) - 1
         with model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), prompts[start]) as inputs:
-            states = _states(model, layout, torch.cat(positions[part], dim=-1), inputs)
-        last_states.append(states[0, torch.tensor(layout.sizes).cumsum(0) - 1])
-    return torch.cat(last_states), [int(own.max()) + 1 for own in positions]
+            outputs.append(_outputs(route, layout, torch.cat(positions[part], dim=-1), inputs, ends)[0])
+    return torch.cat(outputs), [int(own.max()) + 1 for own in positions]
 
 
-def next_states(model: Any, layout: OneToken, tokens: Tensor, positions: Tensor) -> Tensor:
-    """`[slots, hidden size]`: the state after one more token in each slot."""
-    return _states(model, layout, positions[:, None], {"input_ids": tokens[:, None]})[:, 0]
+def next_outputs(route: Route, layout: OneToken, tokens: Tensor, positions: Tensor) -> Tensor:
+    """`[slots, ...]`: the output after one more token in each slot."""
+    return _outputs(route, layout, positions[:, None], {"input_ids": tokens[:, None]})[:, 0]
 
 
 def prompt_positions(model: Any, branches: Branches) -> Tensor:
@@ -114,8 +139,14 @@ def model_inputs(model: Any, token_ids: Tensor, sampled: Tensor, first: Branches
         yield inputs | {"input_ids": disguised}
 
 
-def _states(model: Any, layout: Layout, positions: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-    no_mask = torch.empty(1, 1, 0, 0, device=model.device)  # transformers builds no mask when given a 4-D one
-    return model.base_model(
-        **inputs, position_ids=positions.to(model.device), attention_mask=no_mask, use_cache=False, layout=layout
-    ).last_hidden_state
+def _outputs(
+    route: Route, layout: Layout, positions: Tensor, inputs: dict[str, Any], wanted: Tensor | None = None
+) -> Tensor:
+    """`[batch, tokens, ...]`, or only for the `wanted` tokens."""
+    device = route.model.device
+    no_mask = torch.empty(1, 1, 0, 0, device=device)  # transformers builds no mask when given a 4-D one
+    options = {"position_ids": positions.to(device), "attention_mask": no_mask, "use_cache": False, "layout": layout}
+    if route.body is None:
+        return route.model(**inputs, **options, logits_to_keep=0 if wanted is None else wanted.to(device)).logits
+    states = route.body(**inputs, **options).last_hidden_state
+    return states if wanted is None else states[:, wanted]

@@ -1,98 +1,204 @@
-"""Deciding whether a model may take the fast path: first by its architecture, then by trying it."""
+"""Deciding which parts of the fast path a model may take. The head, packing and decoding are tried separately."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from rlreason.policy.attention import IMPLEMENTATION
+from rlreason.policy.attention import IMPLEMENTATIONS, Reach, UnsupportedError
 from rlreason.policy.cache import OneToken, Sizes, SlotCache
 from rlreason.policy.head import head_logits
-from rlreason.policy.passes import Branches, next_states, packed_states, plain_logits, prefill
+from rlreason.policy.packing import PackedGroups
+from rlreason.policy.passes import Branches, Route, next_outputs, packed_outputs, plain_outputs, prefill
+from rlreason.policy.recurrent import RECURRENT_TYPES, Mixer
 
+Obstacles = dict[str, str]  # from a part that falls back to the reason
+Trial = tuple[Branches, Tensor]  # an example, and the plain pass's logits for it
+
+PARTS = ("head", "packing", "decoding")
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
+_STATELESS_TYPES = {"moe", "mlp"}
 _DEVICE_MISTAKE = re.compile("device|cuda", re.IGNORECASE)
 
 
-def enable_fast_path(model: Any, example: Branches) -> str | None:
-    """Switch the model to our attention. If that would be wrong, leave it as it was and return the reason."""
-    if reason := _architectural_obstacle(model):
-        return reason
-    config = model.config.get_text_config()
-    config._attn_implementation_internal = IMPLEMENTATION  # of the language model only, not of an image encoder
+@torch.no_grad()
+def find_routes(model: Any, examples: Sequence[Branches]) -> list[tuple[Route, Obstacles]]:
+    """For prompts like each example, the fastest route that is right. If one needs our attention, the model gets it."""
+    config, obstacle = model.config.get_text_config(), _architectural_obstacle(model)
+    own = config._attn_implementation
+    heads = [_obstacle(_try_head, Route(model, _body(model)), example) for example in examples]
+    if not obstacle:
+        config._attn_implementation_internal = IMPLEMENTATIONS[own]  # of the language model, not of an image encoder
+    found = []
+    for example, head in zip(examples, heads, strict=True):
+        route, trials = Route(model, None if head else _body(model)), list[Trial]()
+        shared = obstacle or _obstacle(_add_trials, route, example, trials)
+        packing, decoding = (shared or _obstacle(trial, route, trials) for trial in (_try_packing, _try_decoding))
+        obstacles = {part: reason for part, reason in zip(PARTS, (head, packing, decoding), strict=True) if reason}
+        found.append((replace(route, packs=not packing, decodes=not decoding), obstacles))
+    if not any(route.packs or route.decodes for route, _ in found):
+        config._attn_implementation_internal = own
+    return found
+
+
+def _obstacle(trial: Callable[..., None], route: Route, *inputs: Any) -> str | None:
     try:
-        reason = _numerical_obstacle(model, example)
+        trial(route, *inputs)
+    except UnsupportedError as error:
+        return str(error)
     except Exception as error:  # an unknown architecture can fail in any way
-        if isinstance(error, torch.OutOfMemoryError) or _DEVICE_MISTAKE.search(str(error)):
-            raise
-        reason = f"a trial pass failed ({type(error).__name__}: {str(error).splitlines()[:1]})"
-        _try_a_known_model(model.device, model.dtype)
-    if reason:
-        config._attn_implementation_internal = "sdpa"
-    return reason
+        _raise_if_about_the_device(error)
+        _try_a_known_model(route.model.device, route.model.dtype)
+        return f"a trial pass failed ({type(error).__name__}: {''.join(str(error).splitlines()[:1])})"
+    return None
+
+
+def _raise_if_about_the_device(error: Exception) -> None:
+    if isinstance(error, torch.OutOfMemoryError) or _DEVICE_MISTAKE.search(str(error)):
+        raise error
 
 
 def _try_a_known_model(device: torch.device, dtype: torch.dtype) -> None:
-    """Raises if the trial fails on a small Llama too. The fault is then ours, and no reason to be slow in silence."""
+    """Raises if the trials fail on a small Llama too. The fault is then ours, and no reason to be slow in silence."""
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 8}
     config = AutoConfig.for_model("llama", num_attention_heads=2, num_key_value_heads=1, **sizes)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATION, dtype=dtype)
-    _numerical_obstacle(model.to(device).eval(), Branches([1, 2], [[3, 4], [5, 6]]))
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATIONS["sdpa"], dtype=dtype)
+    route, example = Route(model.to(device).eval(), model.base_model), Branches([1, 2], [[3, 4], [5, 6]])
+    trials: list[Trial] = []
+    _try_head(route, example)
+    _add_trials(route, example, trials)
+    _try_packing(route, trials)
+    _try_decoding(route, trials)
 
 
 def _architectural_obstacle(model: Any) -> str | None:
-    """What a short trial would not reveal."""
+    """What a trial would not reveal, and stands in the way of both packing and decoding."""
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or [])
-    if other_layers := layer_types - {"full_attention"}:
+    if other_layers := layer_types - _ATTENTION_TYPES - RECURRENT_TYPES - _STATELESS_TYPES:
         return f"it has {', '.join(sorted(other_layers))} layers"
-    if not layer_types and getattr(config, "sliding_window", None):
-        return "it has sliding_attention layers"
-    if getattr(model, "_is_stateful", False):
-        return "it has recurrent layers"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    if layer_types and not layer_types & _ATTENTION_TYPES:
+        return "it has no attention layers"
+    if getattr(model, "_is_stateful", False) and not layer_types & RECURRENT_TYPES:
+        return "it has recurrent layers that its configuration does not name"
+    rotary = getattr(config, "rope_parameters", None) or {}
+    rotaries = [rotary, *(by_layer_type for by_layer_type in rotary.values() if isinstance(by_layer_type, dict))]
+    if any(each.get("rope_type") in ("dynamic", "longrope") for each in rotaries):
         return "its position encoding depends on the sequence's length"
-    if type(model.get_output_embeddings()) is not torch.nn.Linear:
-        return "its output layer is not a plain linear one"
-    if config._attn_implementation != "sdpa" or not model._can_set_attn_implementation():
+    if config._attn_implementation not in IMPLEMENTATIONS or not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     return None
 
 
-@torch.no_grad()
-def _numerical_obstacle(model: Any, example: Branches) -> str | None:
-    expected = plain_logits(model, [example]).float()
-    decoded = _decoded_states(model, example)
+def _body(model: Any) -> Any:
+    """The largest part of the model that has its embeddings but not its head."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    parts = ((part, set(part.modules())) for part in model.modules() if isinstance(part, PreTrainedModel))
+    return next((part for part, modules in parts if embeddings in modules and head not in modules), None)
 
-    # Huge states show a soft cap or scale that ordinary ones would hide.
-    loud = decoded[-1:, None] * 100
+
+def _try_head(route: Route, example: Branches) -> None:
+    model = route.model
+    if route.body is None or type(model.get_output_embeddings()) is not torch.nn.Linear:
+        raise UnsupportedError("its output layer is not a plain linear one")
+    states = plain_outputs(route, [example])
+    _compare(model, "output layer", head_logits(model, states), plain_outputs(Route(model), [example]))
+    loud = states[-1:, None] * 100  # huge states show a soft cap or scale that ordinary ones would hide
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (loud,)):
         token = torch.tensor([example.completions[0][:1]], device=model.device)
-        expected_loud = model(input_ids=token, use_cache=False).logits.float()
-
-    tolerance = 0.05 if model.dtype != torch.float32 else 1e-4 if expected.is_cpu else 5e-3  # a GPU may use TF32
-    for name, states, logits in [
-        ("packed pass", packed_states(model, [example]), expected),
-        ("decoding", decoded, expected),
-        ("output layer", loud, expected_loud),
-    ]:
-        error = (head_logits(model, states) - logits).norm() / logits.norm()
-        if not error <= tolerance:
-            return f"in a trial its {name} differed from the plain pass by {error:.1%}"
-    return None
+        expected = model(input_ids=token, use_cache=False).logits
+    _compare(model, "output layer", head_logits(model, loud), expected)
 
 
-def _decoded_states(model: Any, example: Branches) -> Tensor:
-    """As `packed_states` gives them, but a token at a time."""
-    tokens = torch.tensor(example.completions, device=model.device)
-    count, length = tokens.shape
-    cache = SlotCache(Sizes(count, length, 1, len(example.prompt)), seats=count)
-    first, (position,) = prefill(model, cache, [example], [0])
-    states, seats = [first.expand(count, -1)], torch.arange(count, device=model.device)
-    for column in range(length - 1):
-        columns = torch.full_like(seats, column)
-        layout = OneToken(cache, columns, seats, torch.full_like(seats, len(example.prompt)))
-        states.append(next_states(model, layout, tokens[:, column], position + columns))
-    return torch.stack(states, dim=1).flatten(0, 1)
+def _add_trials(route: Route, example: Branches, trials: list[Trial]) -> None:
+    """The example and, if the model has windows, one that is longer than any. Each mask must be the expected one."""
+    config, windows = route.model.config.get_text_config(), set()
+
+    def witness(reach: Reach, mask: Tensor | None, tokens: int) -> None:
+        windows.add(reach.size or 0)
+        index = torch.arange(tokens, device=route.model.device)
+        if mask is None:
+            is_expected = reach.first(tokens - 1) <= 0
+        else:
+            expected = (index <= index[:, None]) & (index >= reach.first(index)[:, None])
+            is_expected = torch.equal(mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0, expected)
+        if not is_expected:
+            raise UnsupportedError("its attention mask is not causal, a window or chunks, as its configuration says")
+
+    def trial(branches: Branches) -> Trial:
+        return branches, route.logits(plain_outputs(route, [branches], witness=witness))
+
+    trials.append(trial(example))
+    if not windows:
+        raise UnsupportedError("its layers do not pass options on to their attention")
+    if not getattr(config, "layer_types", None):  # a family may have its own word for a window
+        windows |= {size for name, size in vars(config).items() if "window" in name and type(size) is int}
+    context = getattr(config, "max_position_embeddings", None) or torch.inf
+    longest = max((size for size in windows if size < context), default=0)  # no text ever reaches a larger one
+    if longest >= len(example.prompt) and not example.images:
+        length = min(longest + 2, context - len(example.completions[0]) + 1)
+        trials.append(trial(replace(example, prompt=list(islice(cycle(example.prompt), length)))))
+
+
+def _try_packing(route: Route, trials: list[Trial]) -> None:
+    for number, (example, expected) in enumerate(trials):
+        outputs = packed_outputs(route, [example], PackedGroups if number else _ForkTrial)
+        _compare(route.model, "packed pass", route.logits(outputs), expected)
+
+
+class _ForkTrial(PackedGroups):
+    """Finds out whether each recurrent layer can start from a state in training, and gives that state a gradient."""
+
+    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        try:
+            forked, whole = (self._slopes(mixer, hidden, can_fork) for can_fork in (True, False))
+        except (RuntimeError, AttributeError, TypeError) as error:
+            _raise_if_about_the_device(error)
+            mixer.can_fork = False
+        else:
+            # Only a recurrent state connects the prompt's first half, and what has decayed to rounding does not count.
+            early, rounding = slice(self.sizes[0] // 2), max(torch.finfo(hidden.dtype).eps, 1e-5) * whole.norm()
+            allowed = _tolerance(hidden.dtype, hidden.device) * 5
+            mixer.can_fork = all(
+                (forked[part] - whole[part]).norm() <= allowed * whole[part].norm() + rounding
+                for part in (early, slice(None))
+            )
+        return super().recur(mixer, hidden)
+
+    def _slopes(self, mixer: Mixer, hidden: Tensor, can_fork: bool) -> Tensor:
+        """The gradient of the completions' outputs by the prompt's inputs."""
+        mixer.can_fork, hidden = can_fork, hidden.detach().requires_grad_()
+        with torch.enable_grad():
+            outputs = super().recur(mixer, hidden)[0, self.sizes[0] :]
+            return torch.autograd.grad(outputs.float().square().sum(), hidden)[0][0, : self.sizes[0]].float()
+
+
+def _try_decoding(route: Route, trials: list[Trial]) -> None:
+    for example, expected in trials:
+        tokens = torch.tensor(example.completions, device=route.model.device)
+        count, length = tokens.shape
+        cache = SlotCache(Sizes(count, length, 1, len(example.prompt)), seats=count)
+        first, (position,) = prefill(route, cache, [example], [0])
+        outputs, seats = [first.expand(count, -1)], torch.arange(count, device=tokens.device)
+        cache.start(seats, torch.zeros_like(seats))
+        for column in range(length - 1):
+            columns = torch.full_like(seats, column)
+            layout = OneToken(cache, columns, seats, torch.full_like(seats, len(example.prompt)))
+            outputs.append(next_outputs(route, layout, tokens[:, column], position + columns))
+        _compare(route.model, "decoding", route.logits(torch.stack(outputs, dim=1).flatten(0, 1)), expected)
+
+
+def _compare(model: Any, name: str, actual: Tensor, expected: Tensor) -> None:
+    error = (actual.float() - expected.float()).norm() / expected.float().norm()
+    if not error <= _tolerance(model.dtype, model.device):
+        raise UnsupportedError(f"in a trial its {name} differed from the plain pass by {error:.1%}")
+
+
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    return 0.05 if dtype != torch.float32 else 1e-4 if device.type == "cpu" else 5e-3  # a GPU may use TF32

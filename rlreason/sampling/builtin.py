@@ -44,10 +44,13 @@ class BuiltinSampler(Sampler):
             for prompt, row in zip(prompts, seeds, strict=True)
             for seed in row
         ]
-        if self.policy.fast and requests:
-            samples = Engine(self.policy, self._step, requests, settings, self.batch_size).run()
-        else:
-            samples = self._plain(requests, settings)
+        routes = [self.policy.route(request.prompt.images) for request in requests]
+        drawn = {}
+        for route in dict.fromkeys(routes):  # prompts with images may take another than those without
+            share = [request for request, taken in zip(requests, routes, strict=True) if taken == route]
+            engine = Engine(self.policy, self._step, share, settings, self.batch_size) if route.decodes else None
+            drawn[route] = iter(engine.run() if engine else self._plain(share, settings))
+        samples = [next(drawn[route]) for route in routes]
         finite = not any(math.isnan(sum(sample.logprobs)) for sample in samples)
         require(finite, "The model's logits are not finite. Check its weights and precision.")
         return [samples[start : start + settings.count] for start in range(0, len(samples), settings.count)]

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rlreason.policy.cache import Sizes
-from rlreason.policy.head import head_logits
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import Branches, prefill
 from rlreason.rollout import Prompt, Sample
@@ -37,7 +36,7 @@ class _Place:
     index: int
     prompt: Prompt
     free_seats: list[int]
-    state: Tensor = field(init=False)  # these two come from its prefill: they predict and place the first token
+    output: Tensor = field(init=False)  # these two come from its prefill: they predict and place the first token
     position: int = field(init=False)
 
 
@@ -62,12 +61,16 @@ class _Job:
 
 
 class Engine:
-    """Draws the completions of `requests`, at most `slots` at a time. A finished one's slot goes to the next."""
+    """Draws the completions of `requests`, at most `slots` at a time. A finished one's slot goes to the next.
+
+    All the requests must take the same route.
+    """
 
     def __init__(
         self, policy: Policy, step: DecodingStep, requests: Sequence[Request], settings: SamplingSettings, slots: int
     ) -> None:
         self.policy, self.step, self.settings, self.stop_ids = policy, step, settings, set(policy.stop_ids)
+        self.route = policy.route(requests[0].prompt.images)
         self.samples = [Sample([], [], truncated=True) for _ in requests]
         self.waiting = deque(zip(requests, self.samples, strict=True))
         self.running: list[_Job] = []  # by slot
@@ -110,7 +113,9 @@ class Engine:
             self.running[slot : slot + 1] = jobs[-1:]
         if fresh:
             self._prefill(fresh)
-        logits = head_logits(self.policy.model, torch.stack([job.place.state for job in jobs]))
+        if self.cache.recurrent_layers:
+            self.cache.start(*torch.tensor([slots, [job.place.index for job in jobs]], device=self.policy.device))
+        logits = self.route.logits(torch.stack([job.place.output for job in jobs]))
         seeds = torch.tensor([job.request.seed for job in jobs], device=self.policy.device)
         self._record(jobs, *(part[:, None] for part in draw(logits, seeds, 0, self.settings)))
 
@@ -119,10 +124,8 @@ class Engine:
         if max(indices) >= sizes.places:
             self.cache.resize(sizes._replace(places=min(self._bucket(max(indices) + 1, 2), self.limits.places)))
         prompts = [Branches(p.prompt.token_ids, [], self.policy.encoder.image_inputs(p.prompt)) for p in places]
-        for place, state, position in zip(
-            places, *prefill(self.policy.model, self.cache, prompts, indices), strict=True
-        ):
-            place.state, place.position = state, position
+        for place, output, position in zip(places, *prefill(self.route, self.cache, prompts, indices), strict=True):
+            place.output, place.position = output, position
 
     def _close_gaps(self) -> None:
         """With nothing left to start, move the last completions into finished ones' slots, so the batch can shrink."""
@@ -148,7 +151,7 @@ class Engine:
             tokens = sizes.tokens
         self.cache.resize(sizes._replace(slots=rows, tokens=tokens))
         table = slots + [IDLE] * (rows - len(slots))
-        self._record(self.running, *self.step.run(self.policy, self.cache, table, self.settings, steps))
+        self._record(self.running, *self.step.run(self.route, self.cache, table, self.settings, steps))
 
     def _record(self, jobs: list[_Job], tokens: Tensor, logprobs: Tensor) -> None:
         """Both `[at least the jobs, steps]`."""

@@ -11,9 +11,8 @@ from torch import Tensor
 from rlreason.policy.cache import OneToken, Sizes, SlotCache
 from rlreason.policy.compiling import CastWeights, CompileError, compiled, mark_shapes_free, same_arguments_again
 from rlreason.policy.cpu_linear import prepared_once
-from rlreason.policy.head import head_logits
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import next_states
+from rlreason.policy.passes import Route, next_outputs
 from rlreason.runtime.distributed import is_sharded, without_gathering
 from rlreason.sampling.base import SamplingSettings
 from rlreason.sampling.draw import draw
@@ -34,12 +33,12 @@ class Slot(NamedTuple):
 IDLE = Slot(token=0, drawn=1, budget=2, seed=0, seat=-1, prompt_length=0, first_position=0)
 
 
-def decode_step(model: Any, cache: SlotCache, table: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
+def decode_step(route: Route, cache: SlotCache, table: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
     """Feed in each slot's token, and draw the next. Gives the next table, and the new tokens' log-probabilities."""
     tokens, drawn, budgets, seeds, seats, prompt_lengths, first_positions = table.unbind(dim=1)
     layout = OneToken(cache, drawn - 1, seats, prompt_lengths)
-    states = next_states(model, layout, tokens, first_positions + drawn - 1)
-    tokens, logprobs = draw(head_logits(model, states), seeds, drawn, settings)
+    outputs = next_outputs(route, layout, tokens, first_positions + drawn - 1)
+    tokens, logprobs = draw(route.logits(outputs), seeds, drawn, settings)
     advanced = torch.stack([tokens, torch.minimum(drawn + 1, budgets - 1)], dim=1)  # past its budget, a slot stays put
     return torch.cat([advanced, table[:, 2:]], dim=1), logprobs
 
@@ -56,7 +55,7 @@ class DecodingStep:
     @contextmanager
     def ready(self, policy: Policy) -> Iterator[None]:
         """Put the weights in the form that suits a decoding loop."""
-        if policy.compiles and policy.fast and not (self._compiled or self._has_failed):
+        if policy.compiles and policy.route().decodes and not (self._compiled or self._has_failed):
             # A CUDA graph needs every address to stay, and FSDP gathers the weights anew for each rollout.
             self._is_captured = policy.device.type == "cuda" and not is_sharded(policy)
             self._compiled = compiled(decode_step, self._is_captured)
@@ -78,17 +77,17 @@ class DecodingStep:
         return cache
 
     def run(
-        self, policy: Policy, cache: SlotCache, slots: Sequence[Slot], settings: SamplingSettings, steps: int
+        self, route: Route, cache: SlotCache, slots: Sequence[Slot], settings: SamplingSettings, steps: int
     ) -> tuple[Tensor, Tensor]:
         """`[slots, steps]` twice: the tokens and their log-probabilities."""
-        table = torch.tensor(slots, device=policy.device)
+        table = torch.tensor(slots, device=route.model.device)
         tokens, logprobs = table.new_empty(len(slots), steps), table.new_empty(len(slots), steps, dtype=torch.float32)
         if self._compiled:
-            mark_shapes_free(table, cache.tensors())
+            mark_shapes_free(table, cache.tensors(), cache.states())
         for step in range(steps):
             with same_arguments_again() if step and self._compiled else nullcontext():
                 # Copied at once, because a CUDA graph's next run overwrites its results.
-                table[:], logprobs[:, step] = self._step(policy.model, cache, table, settings)
+                table[:], logprobs[:, step] = self._step(route, cache, table, settings)
             tokens[:, step] = table[:, 0]
         return tokens, logprobs
 
