@@ -10,6 +10,7 @@ model:
   micro_batch_tokens: 16384
   activation_checkpointing: true
   sampler: auto
+  float32_head: true
   loss: {clip_high: 0.28, dual_clip: 10, aggregation: sequence_sum}
   validation: {temperature: 0.6}
 data:

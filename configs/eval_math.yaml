@@ -2,6 +2,7 @@
 model:
   rewards: [correct]
   sampler: auto
+  float32_head: true
   validation: {samples: 16, temperature: 0.6, max_new_tokens: 3072}
 data:
   val:

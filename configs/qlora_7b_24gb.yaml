@@ -12,6 +12,7 @@ model:
   max_new_tokens: 1024
   micro_batch_tokens: 4096
   activation_checkpointing: true
+  float32_head: true
   sampler: {class_path: auto, init_args: {batch_size: 64}}
 data:
   train: {path: openai/gsm8k, subset: main}

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 import transformers
-from small_model import addition_rows, deep_and_narrow, warmed_up_adder
+from small_model import addition_rows, deep_and_narrow, like_todays, warmed_up_adder
 
 from rlreason.data import load_problems
 
@@ -35,6 +35,7 @@ TRL_OPTIONS = {
 
 def main() -> None:
     workloads = ["gsm8k", "calls", "short", "long", "qlora", "trl-options", "accuracy", "overhead", "scaling"]
+    workloads += ["windowed", "hybrid", "head"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=workloads, help=f"any of {', '.join(workloads)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -57,6 +58,10 @@ def main() -> None:
             scaling(settings.folder)
         elif name == "accuracy":
             time_to_accuracy(settings)
+        elif name in ("windowed", "hybrid"):
+            beside_the_plain_path(settings, name)
+        elif name == "head":
+            float32_head(settings)
         elif name == "overhead":
             ours, _ = gsm8k_jobs(settings, "short")
             figures = run(ours | {"all_estimators": True, "steps": 2})
@@ -130,6 +135,25 @@ def compare(pairs: list[tuple[Job, Job]]) -> None:
 def per_token(figures: Job) -> float:
     """The two trainers draw other lengths."""
     return figures["step"] / figures["tokens"]
+
+
+def beside_the_plain_path(settings: argparse.Namespace, kind: str) -> None:
+    """`long` on a random model of about 100M weights. The plain path gets TRL's micro-batches, of four completions."""
+    fast = gsm8k_jobs(settings, "long")[0] | {"model": like_todays(settings.folder / kind, kind, settings.model)}
+    pairs = [(run(fast), run(fast | {"fast_path": False, "micro_batch": 1850})) for _ in range(settings.pairs)]
+    for name, runs in zip(("fast", "plain"), zip(*pairs, strict=True), strict=True):
+        print(name, *(f"{key}: {spread(f[key] for f in runs)};" for key in ("step", "tokens", "peak_gib")))
+    print(f"speed ratio: {spread(plain['step'] / own['step'] for own, plain in pairs)}", flush=True)
+
+
+def float32_head(settings: argparse.Namespace) -> None:
+    """`short` with half the prompts, under bf16-mixed. Each pair has a seed of its own."""
+    job = gsm8k_jobs(settings, "short")[0] | {"bf16": True, "prompts": 2}
+    pairs = [[run(job | {"seed": seed, "float32_head": on}) for on in (False, True)] for seed in range(settings.pairs)]
+    for name, runs in zip(("bfloat16", "float32"), zip(*pairs, strict=True), strict=True):
+        print(name, *(f"{key}: {spread(f[key] for f in runs)};" for key in ("gap", "sample", "update", "peak_gib")))
+    print(f"gap ratio: {spread(on['gap'] / off['gap'] for off, on in pairs)}")
+    print(f"time ratio for a token: {spread(per_token(on) / per_token(off) for off, on in pairs)}", flush=True)
 
 
 def time_to_accuracy(settings: argparse.Namespace) -> None:

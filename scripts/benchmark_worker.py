@@ -33,6 +33,8 @@ class Job:
     bf16: bool = False
     compile: bool = False
     onednn: bool = True
+    fast_path: bool = True
+    float32_head: bool = False
     all_estimators: bool = False  # DMPO(Decomposed(BNPO())) in place of GRPO
     trl_options: dict[str, Any] = field(default_factory=dict)
     held_out: list[dict[str, str]] = field(default_factory=list)  # with these, reward right answers and stop at `goal`
@@ -124,6 +126,8 @@ def run_rlreason(job: Job, folder: str) -> dict[str, Any]:
         learning_rate=job.learning_rate,
         micro_batch_tokens=job.micro_batch,
         compile=job.compile,
+        fast_path=job.fast_path,
+        float32_head=job.float32_head,
         **({"lora": LoRA(16), "quantization": "nf4"} if job.qlora else {}),
     )
     timing = Timing()
@@ -146,6 +150,7 @@ def run_rlreason(job: Job, folder: str) -> dict[str, Any]:
         "score": metrics["time/score"],
         "update": metrics["time/update"],
         "tokens": metrics["tokens/step"],
+        "gap": metrics.get("sampler/logprob_gap"),
         "prompt_tokens": sum(len(group.prompt.token_ids) for group in timing.rollout.groups) / job.prompts,
         "estimator": spent[0],
         "framework": figures["step"] - metrics["time/step"],

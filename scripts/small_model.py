@@ -69,6 +69,25 @@ def warmed_up(
     return str(folder)
 
 
+def like_todays(folder: Path, kind: str, tokenizer_name: str) -> str:
+    """A random model of about 100M weights: a `windowed` one like Gemma 3, or a `hybrid` one like Qwen3.5."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+    sizes = {"hidden_size": 640, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 64, "vocab_size": len(tokenizer), "tie_word_embeddings": True}
+    delta_net = {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    delta_net |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    model_type, layers = {
+        "windowed": ("gemma3_text", {"num_hidden_layers": 18, "sliding_window": 128}),
+        "hybrid": ("qwen3_5_text", {"num_hidden_layers": 16, **delta_net}),
+    }[kind]
+    config = transformers.AutoConfig.for_model(model_type, eos_token_id=tokenizer.eos_token_id, **sizes, **layers)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def _tokenizer(texts: Iterable[str], pattern: str) -> transformers.PreTrainedTokenizerFast:
     """Each match of `pattern` is a token."""
     tokens = ["<eos>", "<unk>", *sorted({token for text in texts for token in re.findall(pattern, text)})]

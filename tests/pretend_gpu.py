@@ -170,7 +170,9 @@ def _loading():
 
 
 def _memory():
-    return patch.object(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(total_memory=80 * 10**9))
+    """An H100's. transformers reads its speed too, to choose how experts multiply."""
+    memory = {"total_memory": 80 * 10**9, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+    return patch.object(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(**memory, major=9, minor=0))
 
 
 def _cpu_autocast():

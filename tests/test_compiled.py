@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import support
 import test_exactness
+import test_layer_kinds
 import test_training
 import test_vision
 import torch
@@ -46,6 +47,15 @@ def test_one_graph_serves_every_bucket_and_rollout_and_draws_the_uncompiled_toke
         for request, sample in zip(requests, samples, strict=True):
             expected = plain_scores(model, request.prompt.token_ids, sample.token_ids)[0]
             torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-5, rtol=0)
+    assert counters["stats"]["unique_graphs"] == before + 1
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "qwen3_5"])
+def test_windows_sinks_and_recurrent_layers_compile_as_one_graph(tiny, kind):
+    policy = load(tiny(kind, stop_tokens=2), compiles=True)
+    torch.compiler.reset()
+    before = counters["stats"]["unique_graphs"]
+    test_layer_kinds.assert_plain_samples(policy)
     assert counters["stats"]["unique_graphs"] == before + 1
 
 

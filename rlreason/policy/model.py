@@ -205,7 +205,8 @@ class Policy(nn.Module):
         only_images = {part: reason for part, reason in images.items() if part not in text}
         for obstacles, where in ((text, ""), (only_images, " of prompts with images")):
             for reason in dict.fromkeys(obstacles.values()):
-                parts = " and ".join(part for part in obstacles if obstacles[part] == reason)
+                *others, last = (part for part in obstacles if obstacles[part] == reason)
+                parts = f"{', '.join(others)} and {last}" if others else last
                 yield f"'{self.source.name}' takes the slower, plain path for the {parts}{where}, because {reason}."
         if self.route().packs and not all(mixer.can_fork for mixer in self.mixers):
             yield (
