@@ -8,13 +8,16 @@ import pytest
 import tiny_models
 import torch
 from support import Run, fit, write_rows
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from rlreason import LoRA, RLReasonError
 from rlreason.commands.train import CLI
 from rlreason.memory.advice import shortage
 from rlreason.memory.check import plan_of
-from rlreason.memory.estimate import peak, vllm_needs, while_sampling, while_training
+from rlreason.memory.estimate import Rollouts, peak, vllm_needs, while_sampling, while_training
+from rlreason.policy.passes import Branches
 from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.settings import shipped_configs
@@ -46,16 +49,17 @@ def real(tmp_path_factory):
 
 @pytest.fixture
 def planned(real, tmp_path):
-    """The plan of a recipe with further options, for devices of so many GB."""
+    """The plan of a recipe with further options, for GPUs of so many GB."""
     rows = write_rows(tmp_path / "val.jsonl", [{"prompt": f"{number}?", "answer": "2"} for number in range(500)])
 
-    def plan(recipe, gb, *options, reference=False, trains=True):
+    def plan(recipe, gb, *options, reference=False, trains=True, on_cpu=False):
         folder = real / re.search(r"name: Qwen/(\S+)", RECIPES[recipe])[1]
         cli = CLI(["--config", recipe, f"--model.name={folder}", "--trainer.accelerator=cpu", *options])
         cli.datamodule.val = rows
         cli.datamodule.setup("validate")
         shape = model_shape(cli.model.source)
-        return plan_of(cli.model, cli.trainer, cli.datamodule, shape, gb * 10**9, reference, trains)
+        found = plan_of(cli.model, cli.trainer, cli.datamodule, shape, gb * 10**9, reference, trains)
+        return found if on_cpu else replace(found, on_gpus=True)
 
     return plan
 
@@ -112,6 +116,14 @@ def test_qlora_needs_no_reference_and_no_second_copy(planned):
     assert in_gb(while_sampling(plan)) == {"weights": 5.71, "the optimiser": 0.08, "the sampler's cache": 5.64}
 
 
+def test_a_cpu_unpacks_nf4_to_sample_so_it_is_offered_neither_that_nor_more_processes(planned):
+    parts = while_sampling(planned("qlora_7b_24gb", 24, on_cpu=True))
+    assert parts["whole weights to sample with"] == 2 * 6_525_288_448  # the blocks' linear layers, in bfloat16
+    options = ["bnpo_math_7b", 16, "--trainer.strategy=auto"]
+    assert "model.quantization nf4" in shortage(planned(*options))
+    assert shortage(planned(*options, on_cpu=True)).endswith(". Choose a smaller model.name.")
+
+
 def test_validation_holds_no_optimiser(planned):
     plan = planned("bnpo_math_1.5b", 48, "--model.sampler=vllm", trains=False)
     assert (while_training(plan), in_gb(while_sampling(plan))) == ({}, {"weights": 6.17, "vLLM": 19.2})
@@ -159,6 +171,38 @@ def test_the_estimate_equals_the_tensors_of_a_real_run(tiny, tmp_path, kind, pre
     assert parts["weights"] == sum(weight.nbytes for weight in module.policy.model.parameters())
     assert parts["gradients"] == weighed.gradient_bytes
     assert parts["the optimiser"] == sum(tensor.nbytes for tensor in states)
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "copied"),
+    [
+        ("bf16-mixed", {}, 2 * 2 * (5 * 64 * 64 + 2 * 32 * 64)),  # two blocks' linear layers, in bfloat16
+        ("bf16-mixed", {"activation_checkpointing": True}, 0),
+        ("32-true", {}, 0),
+    ],
+)
+def test_activations_include_the_weights_that_autocast_keeps_for_the_backward_pass(
+    tiny, tmp_path, precision, options, copied
+):
+    run = fit(tiny(), tmp_path, trainer={"precision": precision}, **options)
+    module, trainer, copies = run.module, run.trainer, []
+    in_blocks = set(module.policy.model.get_decoder().layers.parameters())
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and args[0] in in_blocks:
+                copies.append((StorageWeakRef(result.untyped_storage()), result.nbytes))
+            return result
+
+    with Casts():
+        scores = module.policy([Branches([1, 2, 3], [[4, 5], [6]])])
+    assert scores.requires_grad
+    assert sum(size for storage, size in copies if not storage.expired()) == copied
+
+    plan = plan_of(module, trainer, trainer.datamodule, model_shape(module.source), 0, False, True)
+    no_tokens = replace(plan, prompt_tokens=0, training=Rollouts(1, 1, 0))
+    assert while_training(no_tokens)["activations"] == copied
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -19,7 +19,7 @@ _SETTINGS = {
 }
 
 
-def shortage(plan: Plan, on_gpus: bool = True) -> str | None:
+def shortage(plan: Plan) -> str | None:
     """One message with the cause and the fix, or None if the plan fits."""
     if peak(plan) > plan.capacity:
         phases = {"trains": while_training(plan), "samples": while_sampling(plan)}
@@ -36,9 +36,10 @@ def shortage(plan: Plan, on_gpus: bool = True) -> str | None:
         return None
     if tuned := _tuned(plan):
         return f"{cause} Set {_changes(plan, tuned)}."
-    if fixes := [_changes(plan, other) for other in _alternatives(plan, on_gpus)]:
+    if fixes := [_changes(plan, other) for other in _alternatives(plan)]:
         return f"{cause} Set {'; or '.join(fixes)}."
-    return f"{cause} Choose a smaller model.name, or shard it with trainer.strategy fsdp and model.sampler vllm_server."
+    sharding = ", or shard it with trainer.strategy fsdp and model.sampler vllm_server" * plan.on_gpus
+    return f"{cause} Choose a smaller model.name{sharding}."
 
 
 def _tuned(plan: Plan) -> Plan | None:
@@ -62,12 +63,12 @@ def _tuned(plan: Plan) -> Plan | None:
     return plan if peak(plan) <= room else None
 
 
-def _alternatives(plan: Plan, on_gpus: bool) -> Iterator[Plan]:
+def _alternatives(plan: Plan) -> Iterator[Plan]:
     """Of each way to hold less, the mildest form that fits."""
     ways = []
     if plan.gpu_memory_utilization:
         ways.append([replace(plan, gpu_memory_utilization=None, sleep=True, batch_size=128)])
-    if on_gpus and plan.optimizer_state != "8bit":  # processes on a CPU share one memory
+    if plan.on_gpus and plan.optimizer_state != "8bit":  # processes on a CPU share one memory
         ways.append([replace(plan, strategy="fsdp", ranks=plan.ranks * 2**doublings) for doublings in range(6)])
     light = replace(plan, lora=plan.lora or bool(plan.training))
     mixed = replace(light, precision="bf16-mixed")

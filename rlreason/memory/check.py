@@ -34,7 +34,7 @@ def warn_of_memory(module: Any, needs_reference: bool) -> None:
         logger.info(f"The memory of '{module.source.name}' cannot be estimated ({type(error).__name__}).")
         return
     plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trainer.state.fn == "fit")
-    if message := shortage(plan, on_gpus=trainer.strategy.root_device.type == "cuda"):
+    if message := shortage(plan):
         warnings.warn(message, stacklevel=1)
 
 
@@ -53,6 +53,7 @@ def plan_of(
     strategy, source, sampling, validation = trainer.strategy, module.source, module.sampling, module.validation
     dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
     sampler = expected_sampler(module.sampler, source, strategy.root_device, dtype)
+    on_gpus = strategy.root_device.type == "cuda"
     held_out = min(max(map(len, data.val_sets.values()), default=0), CHUNK)
     return Plan(
         shape=shape,
@@ -70,9 +71,10 @@ def plan_of(
         training=Rollouts(data.prompts_per_step, sampling.count, sampling.max_new_tokens) if trains else None,
         validation=Rollouts(held_out, validation.count, validation.max_new_tokens) if held_out or not trains else None,
         batch_size=sampler.batch_size if isinstance(sampler, BuiltinSampler) else None,
-        compile=module.compiles and isinstance(sampler, BuiltinSampler) and strategy.root_device.type == "cuda",
+        compile=module.compiles and isinstance(sampler, BuiltinSampler) and on_gpus,
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
+        on_gpus=on_gpus,
     )
 
 

@@ -40,6 +40,7 @@ class Plan:
     compile: bool = False  # whether the built-in sampler is compiled for CUDA
     gpu_memory_utilization: float | None = None  # of a vLLM engine on the same device
     sleep: bool = True
+    on_gpus: bool = True
 
     @property
     def rollouts(self) -> list[Rollouts]:
@@ -108,8 +109,9 @@ def _sampler(plan: Plan) -> dict[str, float]:
         return {"vLLM": (plan.gpu_memory_utilization or 0) * plan.capacity}
     tokens = max(_cached_tokens(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts)
     copies = plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes  # gathered, or cast by autocast
+    unpacked = plan.shape.linear * plan.compute_bytes * (plan.nf4 and not plan.on_gpus)  # a CPU unpacks NF4 to decode
     return {
-        "whole weights to sample with": _model_bytes(plan, plan.compute_bytes) * copies,
+        "whole weights to sample with": _model_bytes(plan, plan.compute_bytes) * copies + unpacked,
         "the sampler's cache": tokens * plan.shape.cache_per_token * plan.compute_bytes,
     }
 
