@@ -115,6 +115,29 @@ def test_a_fall_back_to_the_plain_path_fails(check, monkeypatch):
     assert "fast path" in check("time_step")[1]["checks"]["time_step"]["reason"]
 
 
+@pytest.mark.compiled
+def test_the_compiled_qlora_check_passes(check):
+    result = check("compiled_qlora")[1]["checks"]["compiled_qlora"]
+    assert result["status"] == "passed", result
+    assert result["compiled_graphs"] == 1
+
+
+def test_a_compiled_step_that_reads_an_old_adapter_fails(check, monkeypatch):
+    first = {}
+
+    def stale(model, *arguments):
+        adapter = {name: (weight, weight.data) for name, weight in model.named_parameters() if "lora" in name}
+        for name, (weight, current) in adapter.items():
+            weight.data = first.setdefault(name, current.clone())
+        results = step.decode_step(model, *arguments)
+        for weight, current in adapter.values():
+            weight.data = current
+        return results
+
+    monkeypatch.setattr(step, "compiled", lambda *_: stale)
+    assert "sampler's log-probabilities" in check("compiled_qlora")[1]["checks"]["compiled_qlora"]["reason"]
+
+
 def refusing(*_):
     raise compiling.CompileError("no compiler")
 

@@ -65,9 +65,11 @@ def compiled_qlora(bench: Bench) -> Figures:
     if not find_spec("bitsandbytes"):
         raise Skipped("bitsandbytes is not installed")
     precision = "bf16-mixed" if bench.has_bfloat16 else "32-true"
+    options = SGD | {"learning_rate": 2.0}  # at a usual rate, an old adapter would stay within the tolerance
     with compiling() as counts:
-        run = bench.train(SMALL, 3, precision, compile=True, lora=LoRA(4), quantization="nf4", **SGD)
-    return {"trainer_logprob_gap": checked_gap(run, "bf16-mixed"), **counts}
+        run = bench.train(SMALL, 3, precision, compile=True, lora=LoRA(4), quantization="nf4", **options)
+        gap = checked_gap(run, "bf16-mixed")
+    return {"trainer_logprob_gap": gap, **counts}
 
 
 def checked_gap(run: Run, precision: str) -> float:
