@@ -1,13 +1,21 @@
 """The decoding engine: its slots, its cache, and a step that reads nothing on the host."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
-from support import plain_model, plain_scores
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
+from pretend_gpu import pretend_gpu, trainer_arguments
+from support import fit, plain_model, plain_scores
+from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 
 from rlreason.policy import cache
+from rlreason.policy.compiling import CompileError
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
@@ -113,6 +121,48 @@ def test_a_fault_in_our_own_passes_is_raised_and_is_no_reason_for_the_plain_path
     monkeypatch.setattr(cache.OneToken, "attend", faulty)
     with pytest.raises(RuntimeError, match=message):
         load(tiny())
+
+
+def test_a_trial_that_raises_inside_a_block_leaves_every_weight_sharded(tiny, monkeypatch):
+    """A run would not show it, because the Trainer then moves the model, and moving reshards too."""
+    forward = Qwen2Attention.forward
+
+    def refusing(self, *arguments, **options):
+        if "layout" in options:
+            raise NotImplementedError("an attention of its own")
+        return forward(self, *arguments, **options)
+
+    monkeypatch.setattr(Qwen2Attention, "forward", refusing)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        policy = load(tiny("qwen2"), mesh=init_device_mesh("cpu", (1,)))
+    finally:
+        dist.destroy_process_group()
+    assert not policy.fast
+    assert {type(weight) for weight in policy.parameters()} == {DTensor}
+
+
+def test_a_failed_compilation_keeps_no_cast_weight_and_no_cache_while_the_model_trains(tiny, tmp_path, monkeypatch):
+    """Only on CUDA would they outlive a rollout."""
+    given, kept = [], []
+
+    def refusing(model, cache, *_):
+        casts = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+        given.extend(map(weakref.ref, [cache, *casts]))
+        raise CompileError("no compiler")
+
+    def count_kept(*_):
+        gc.collect()
+        kept.append(sum(reference() is not None for reference in given))
+
+    monkeypatch.setattr("rlreason.sampling.step.compiled", lambda *_: refusing)
+    with pretend_gpu(), pytest.warns(UserWarning, match="model.compile has no effect"):
+        trainer = trainer_arguments() | {"precision": "bf16-mixed"}
+        callbacks = [LambdaCallback(on_before_optimizer_step=count_kept)]
+        fit(tiny(), tmp_path, steps=2, compile=True, trainer=trainer, callbacks=callbacks)
+    assert len(given) == 1 + 2 * 7 + 1  # one attempt: the cache, each block's linear layers, and the head
+    assert kept == [0, 0]
 
 
 def test_a_prompt_may_return_after_another(tiny):
