@@ -48,6 +48,7 @@ class Problem:
     system_prompt: str | None = None
     images: Sequence[Callable[[], Image]] = ()  # each is decoded or drawn only when it is needed
     checker: Checker | None = None
+    choices: Sequence[str] = ()  # in multiple choice, the texts of the options A, B, ...; `answer` is then a letter
 
     @property
     def messages(self) -> list[Message]:

@@ -21,6 +21,7 @@ Rows = Iterator[tuple[str, Row]]  # each with its place in the file, such as "li
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_NESTING = 64
+BATCH_ROWS = 128  # few, because a row may hold long reasoning traces
 _MAX_TITLE_LINES = 20
 _TOO_DEEP = f"values are nested more than {MAX_NESTING} levels deep; flatten them."
 
@@ -221,7 +222,8 @@ def _read_parquet(stream: IO[bytes], path: Path, headers: Collection[str]) -> Ro
 
     source = io.BytesIO(stream.read()) if _endings(path)[1] else stream  # Parquet is read from its end
     try:
-        yield from arrow_rows(pyarrow.parquet.ParquetFile(source).iter_batches(batch_size=1024))
+        file = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)  # not a row group at once
+        yield from arrow_rows(file.iter_batches(batch_size=BATCH_ROWS))
     except pyarrow.ArrowException as error:
         raise OSError(error) from error
 

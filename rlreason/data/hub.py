@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from rlreason.data.files import Rows, arrow_rows, is_readable
+from rlreason.data.files import BATCH_ROWS, Rows, arrow_rows, is_readable
 from rlreason.errors import RLReasonError, suggestion
 
 _USUAL_SPLITS = {"train": ("train",), "val": ("validation", "val", "test")}
@@ -38,7 +38,7 @@ def open_dataset(path: str, subset: str | None, split: str | None, purpose: str)
 
 
 def dataset_rows(dataset: Any) -> Rows:
-    return arrow_rows(dataset.with_format("arrow").iter(batch_size=1024))  # as Arrow, images stay undecoded
+    return arrow_rows(dataset.with_format("arrow").iter(batch_size=BATCH_ROWS))  # as Arrow, images stay undecoded
 
 
 def _choose_split(path: str, splits: Collection[str], named: str | None, purpose: str) -> str:

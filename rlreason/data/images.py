@@ -40,8 +40,27 @@ def _decode(picture: Path | bytes, where: str) -> Image:
     pillow = import_extra("PIL.Image", "vision")
     try:
         with pillow.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as stored:
-            upright = import_extra("PIL.ImageOps", "vision").exif_transpose(stored).convert("RGBA")
+            upright = import_extra("PIL.ImageOps", "vision").exif_transpose(stored)
+            upright = _in_8_bits(upright, pillow).convert("RGBA")
     except (OSError, pillow.DecompressionBombError) as error:
         raise RLReasonError(f"{where}: the image cannot be decoded ({error}); save it as PNG or JPEG.") from error
     # Dropping the alpha channel would leave a transparent diagram black on black.
     return pillow.alpha_composite(pillow.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _in_8_bits(picture: Image, pillow: Any) -> Image:
+    """Pillow scales deep colour itself, but clips deep grey at 255."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    import numpy as np
+
+    stored = np.asarray(picture)
+    values = np.nan_to_num(stored.astype(np.float64), posinf=0, neginf=0)
+    # Files of 32-bit numbers state no range, so theirs is the first usual one that holds them.
+    tops = [65535] if picture.mode.startswith("I;16") else [1, 255, 65535] if picture.mode == "F" else [255, 65535]
+    low = min(values.min(), 0)
+    top = next((top for top in tops if values.max() <= top), values.max())
+    grey = pillow.fromarray(np.rint((values - low) * 255 / (top - low)).astype(np.uint8))
+    if (clear := picture.info.get("transparency")) is not None:
+        grey.putalpha(pillow.fromarray((stored != clear).astype(np.uint8) * 255))
+    return grey

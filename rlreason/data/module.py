@@ -1,4 +1,4 @@
-"""The data of a run. A step's problems are a function of the seed and the step, so there is no state to save."""
+"""The data of a run. A step's problems are a function of the seed and of the step's position in the stream."""
 
 import functools
 import itertools
@@ -10,7 +10,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 
 from rlreason.data.batch import TrainingBatch, batch_at
-from rlreason.data.columns import Columns, text_of
+from rlreason.data.columns import Columns
+from rlreason.data.prompts import text_of
 from rlreason.data.sequences import concatenate, interleave, select
 from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
 from rlreason.errors import RLReasonError
@@ -65,6 +66,9 @@ class ProblemData(LightningDataModule):
         max_prompt_tokens: The longest prompt, with its chat template. The model's context limits it in any case.
         overlong: Whether a longer prompt stops the run before it starts, or is left out.
         shuffle: Whether each pass over the training data has its own random order.
+        choices_column: The column of multiple-choice options, if it has no usual name, or `none`.
+        answer_form: How gold answers name an option, where the rows leave that open.
+        unanswered: Whether a row that lacks a gold answer stops the run before it starts, or is left out.
     """
 
     def __init__(
@@ -82,6 +86,9 @@ class ProblemData(LightningDataModule):
         max_prompt_tokens: int | None = None,
         overlong: Literal["refuse", "drop"] = "refuse",
         shuffle: bool = True,
+        choices_column: str | None = None,
+        answer_form: Literal["letter", "text", "index_from_0", "index_from_1"] | None = None,
+        unanswered: Literal["refuse", "drop"] = "refuse",
     ) -> None:
         super().__init__()
         counts = {"prompts_per_step": prompts_per_step, "val_limit": val_limit, "max_prompt_tokens": max_prompt_tokens}
@@ -95,12 +102,13 @@ class ProblemData(LightningDataModule):
         self.max_prompt_tokens, self.overlong = max_prompt_tokens, overlong
         self._load = functools.partial(
             load_sources,
-            columns=Columns(prompt_column, answer_column, image_column),
+            columns=Columns(prompt_column, answer_column, image_column, choices_column, answer_form, unanswered),
             system_prompt=system_prompt,
             template=prompt_template,
         )
         self._train_sources: list[Source] = []
         self._val_sources: dict[str, list[Source]] = {}
+        self._shift = 0  # of every position, after steps that took another number of prompts
 
     @property
     def train_set(self) -> Sequence[Problem]:
@@ -116,6 +124,8 @@ class ProblemData(LightningDataModule):
         return [source.problems for source in itertools.chain(self._train_sources, *self._val_sources.values())]
 
     def setup(self, stage: str) -> None:
+        if stage == "fit" and self._step == 0:
+            self._shift = 0
         if stage == "fit" and not self.train:
             raise RLReasonError("There is no training data; name a file or a task with --data.train.")
         if stage == "validate" and not self.val:
@@ -178,13 +188,45 @@ class ProblemData(LightningDataModule):
         else:
             parts, weights = [self.train_set], [1.0]
         batch = []
-        for position in range(step * self.prompts_per_step, (step + 1) * self.prompts_per_step):
+        for position in range(self._position(step), self._position(step + 1)):
             part, taken = interleave(position, weights)
             epoch, index = divmod(taken, len(parts[part]))
             if self.shuffle or attempt:
                 index = int(_permutation(len(parts[part]), seed, attempt, part, epoch)[index])
             batch.append(parts[part][index])
         return batch
+
+    def _position(self, step: int) -> int:
+        """How many prompts the steps before this one have taken."""
+        return step * self.prompts_per_step + self._shift
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._train_sources:
+            return {}
+        return {"step": self._step, "position": self._position(self._step), "order": self._order}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._train_sources or (self.trainer and self.trainer.state.fn != "fit"):
+            return
+        self._shift = _shift(state_dict, self.prompts_per_step)
+        if changes := [what for what, stored in state_dict["order"].items() if stored != self._order.get(what)]:
+            now, then = (sum(order["number of problems"]) for order in (self._order, state_dict["order"]))
+            rank_zero_warn(
+                f"The training data has changed since the checkpoint, in its {' and its '.join(changes)} ({then} "
+                f"problems then, {now} now). The run goes on after {state_dict['position']} prompts of the new order, "
+                "so in this pass some problems may come again and others not at all."
+            )
+
+    @property
+    def _order(self) -> dict[str, Any]:
+        """What decides, besides the seed, which problem stands at a position. A file's name does not."""
+        sources = self._train_sources
+        return {
+            "rows": [source.checksum for source in sources],
+            "number of problems": [len(source.problems) for source in sources],
+            "weights": [source.weight for source in sources],
+            "shuffling": self.shuffle,
+        }
 
     def train_dataloader(self) -> Iterable[TrainingBatch]:
         """One endless epoch. It counts on from the Trainer's step, which checkpoints restore."""
@@ -201,6 +243,16 @@ class ProblemData(LightningDataModule):
     @property
     def _step(self) -> int:
         return self.trainer.global_step if self.trainer else 0
+
+
+def steps_ahead(data: ProblemData, checkpoint: dict[str, Any]) -> float:
+    """By how many steps of today's size the checkpoint's position in the data is further than its step says."""
+    state = checkpoint.get(type(data).__qualname__)
+    return _shift(state, data.prompts_per_step) / data.prompts_per_step if state else 0.0
+
+
+def _shift(state: dict[str, Any], prompts_per_step: int) -> int:
+    return state["position"] - state["step"] * prompts_per_step
 
 
 def _lengths(problems: Sequence[Problem], count_tokens: TokenCounter) -> list[int]:

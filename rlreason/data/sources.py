@@ -5,24 +5,26 @@ import glob
 import math
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlreason.data.columns import Columns, dress, expose_completion
+from rlreason.data.columns import COLUMN_SETTINGS, Columns
 from rlreason.data.files import Rows, is_readable, read_rows
 from rlreason.data.hub import dataset_rows, open_dataset
+from rlreason.data.prompts import columns_in, dress
+from rlreason.data.rows import Table, read_problems
 from rlreason.data.sequences import concatenate
 from rlreason.errors import RLReasonError, suggestion
 from rlreason.problem import Problem
-from rlreason.tasks import TASK_NAMES, generate_problems, is_task, problem_from_record
+from rlreason.tasks import TASK_NAMES, generate_problems, is_task
 from rlreason.tasks.sequences import LazyProblems
 
 Spec = str | os.PathLike[str] | Mapping[str, Any]
 
-_COLUMN_KEYS = ("prompt_column", "answer_column", "image_column")
-SOURCE_KEYS = ("path", "task", "subset", "split", "weight", *_COLUMN_KEYS)
+SOURCE_KEYS = ("path", "task", "subset", "split", "weight", *COLUMN_SETTINGS)
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*")
 
 
@@ -32,6 +34,7 @@ class Source:
     problems: Sequence[Problem]
     weight: float | None
     generated: bool
+    checksum: int  # of the rows as they were read, or of a task's first problems
 
 
 def load_problems(
@@ -44,6 +47,9 @@ def load_problems(
     system_prompt: str | None = None,
     prompt_template: str | None = None,
     require_prompt: bool = True,
+    choices_column: str | None = None,
+    answer_form: str | None = None,
+    unanswered: str | None = None,
 ) -> Sequence[Problem]:
     """The problems of one source or several, in order, as training would see them.
 
@@ -56,8 +62,13 @@ def load_problems(
         system_prompt: Replaces the rows' own system message.
         prompt_template: Text around `{prompt}`.
         require_prompt: Whether a row without a prompt is an error. If not, its prompt is "".
+        choices_column: The column of multiple-choice options, if it has no usual name, or "none".
+        answer_form: How gold answers name an option: "letter", "text", "index_from_0" or "index_from_1".
+        unanswered: "drop" leaves out the rows that lack a gold answer, which are otherwise an error.
     """
-    columns = Columns(prompt_column, answer_column, image_column, require_prompt)
+    columns = Columns(
+        prompt_column, answer_column, image_column, choices_column, answer_form, unanswered, require_prompt
+    )
     return concatenate([s.problems for s in load_sources(sources, split, columns, system_prompt, prompt_template)])
 
 
@@ -68,6 +79,7 @@ def load_sources(
         raise RLReasonError(f"split is 'train' or 'val', not {purpose!r}; name others as {{path: ..., split: ...}}.")
     if template and "{prompt}" not in template:
         raise RLReasonError("prompt_template must contain {prompt}, where each row's prompt goes.")
+    columns = replace(columns, in_template=columns_in(template or ""))
     sources = [_load(spec, purpose, columns) for spec in (specs if isinstance(specs, list | tuple) else [specs])]
     if not sources:
         raise RLReasonError("The list of data sources is empty; name a file or a task.")
@@ -84,8 +96,9 @@ def _dressed(problems: Sequence[Problem], system_prompt: str | None, template: s
 
 def _load(spec: Any, purpose: str, columns: Columns) -> Source:
     if hasattr(spec, "with_format") and hasattr(spec, "iter"):  # a datasets.Dataset, told without importing it
-        problems = _problems(dataset_rows(spec), f"the {purpose} data set", Path.cwd(), columns)
-        return Source(f"the {purpose} data set", problems, None, generated=False)
+        name = f"the {purpose} data set"
+        problems, checksum = read_problems([Table(name, Path.cwd(), dataset_rows(spec))], columns)
+        return Source(name, problems, None, generated=False, checksum=checksum)
     if isinstance(spec, str | os.PathLike):
         spec = {"task" if isinstance(spec, str) and is_task(spec) else "path": spec}
     if not isinstance(spec, Mapping):
@@ -96,7 +109,9 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
         raise RLReasonError(f"A data source's weight must be a number above 0, such as 0.5, not {weight!r}.")
     if "task" in options and "path" not in options:
         name = str(options.pop("task"))
-        return Source(name, generate_problems(name, **{"split": purpose, **options}), weight, generated=True)
+        task = generate_problems(name, **{"split": purpose, **options})
+        first = repr([(problem.prompt, problem.columns.get("question")) for problem in task[:2]])
+        return Source(name, task, weight, generated=True, checksum=zlib.crc32(first.encode()))
     if options.keys() & {"prompt", "messages", "question", "problem"}:
         raise RLReasonError("A data source needs 'path' or 'task'. To pass rows, use datasets.Dataset.from_list(rows).")
     for key in spec:
@@ -107,12 +122,13 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
     if not isinstance(options["path"], str | os.PathLike):
         raise RLReasonError(f"'path' is one name or glob, not {options['path']!r}; list several sources instead.")
     text: dict[str, Any] = {key: str(value) for key, value in options.items()}
-    columns = replace(columns, **{key: text[key] for key in _COLUMN_KEYS if key in text})
-    problems = _read(text["path"], text.get("subset"), text.get("split"), purpose, columns)
-    return Source(text["path"], problems, weight, generated=False)
+    columns = replace(columns, **{key: text[key] for key in COLUMN_SETTINGS if key in text})
+    tables = _tables(text["path"], text.get("subset"), text.get("split"), purpose, columns)
+    problems, checksum = read_problems(tables, columns)
+    return Source(text["path"], problems, weight, generated=False, checksum=checksum)
 
 
-def _read(name: str, subset: str | None, split: str | None, purpose: str, columns: Columns) -> list[Problem]:
+def _tables(name: str, subset: str | None, split: str | None, purpose: str, columns: Columns) -> list[Table]:
     path = Path(name).expanduser()
     found: list[Path] | Rows
     if name and (path.is_dir() or _is_hub_id(name)):
@@ -124,8 +140,8 @@ def _read(name: str, subset: str | None, split: str | None, purpose: str, column
         if subset or split:
             raise RLReasonError(f"{name}: only Hugging Face data sets have a 'subset' or 'split'; remove the setting.")
     if not isinstance(found, list):
-        return _problems(found, name, path, columns)
-    return [p for file in found for p in _problems(read_rows(file, columns.headers), str(file), file.parent, columns)]
+        return [Table(name, path, found)]
+    return [Table(str(file), file.parent, read_rows(file, columns.headers)) for file in found]
 
 
 def _is_hub_id(name: str) -> bool:
@@ -141,19 +157,3 @@ def _no_such_file(path: Path) -> RLReasonError:
     if not hint.startswith("Did you mean"):
         hint = f"Paths are relative to {Path.cwd()}, and a hub data set is written owner/name."
     return RLReasonError(f"{path}: no such file, folder or task. {hint}")
-
-
-def _problems(rows: Rows, name: str, folder: Path, columns: Columns) -> list[Problem]:
-    problems = []
-    for place, row in rows:
-        origin = f"{name}, {place}"
-        expose_completion(row)
-        problems.append(problem_from_record(row, origin) or columns.problem(row, origin, folder))
-    if not problems:
-        raise RLReasonError(f"{name} has no rows; add some or name another source.")
-    unanswered = [problem for problem in problems if problem.answer is None and problem.checker is None]
-    if unanswered and any(problem.answer is not None and problem.checker is None for problem in problems):
-        raise RLReasonError(
-            f"{unanswered[0].origin}: the gold answer is missing, though other rows have one; add it or remove the row."
-        )
-    return problems
