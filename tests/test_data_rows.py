@@ -101,6 +101,7 @@ def test_options_survive_a_data_frame(tmp_path, form):
         (ANIMALS, ["1", "3"], {}, "AC"),
         (ANIMALS, [1, 2], {"answer_form": "index_from_0"}, "BC"),
         (ANIMALS, [1, 2], {"answer_form": "index_from_1"}, "AB"),
+        ({"text": ANIMALS, "label": ["1", "2", "3"]}, ["2"], {"answer_form": "index_from_0"}, "B"),
         (ANIMALS, ["C", "otter"], {}, "CB"),
         (["2", "1", "7"], [1, 2, 0], {}, "BCA"),
         (["2", "1", "7"], [1, 2, 7.0], {}, "BAC"),

@@ -22,7 +22,9 @@ def place_of(gold: str, options: Options, form: str) -> int | None:
             if (wanted := same(gold)) in (candidates := [same(text) for text in texts]):
                 return candidates.index(wanted)
     elif form != "letter":
-        place = int(number[1]) - int(form[-1]) if (number := re.fullmatch(r"(\d{1,2})(?:\.0+)?", gold)) else -1
+        is_numbered = any(map(str.isdigit, options.labels))  # then the data's own numbers hold, as its letters would
+        if not is_numbered and (number := re.fullmatch(r"(\d{1,2})(?:\.0+)?", gold)):
+            place = int(number[1]) - int(form[-1])
     elif gold in options.labels:
         place = options.labels.index(gold)
     elif letter := _LETTER.fullmatch(tidy(gold)):
@@ -43,8 +45,6 @@ def choose_form(rows: Iterable[tuple[str, Options, str]]) -> str:
             found.append(place_of(gold, options, form))
     misses = {form: found.count(None) for form, found in places.items()}
     best, *rivals = [form for form in ANSWER_FORMS if misses[form] == min(misses.values())]
-    if best == "letter":  # an index fits as well only if the data numbers its options, and then those numbers hold
-        rivals = [form for form in rivals if form == "text"]
     for index, (gold, origin) in enumerate(seen if rivals else []):
         readings = {form: place for form in (best, *rivals) if (place := places[form][index]) is not None}
         if len(set(readings.values())) > 1:

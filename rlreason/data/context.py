@@ -28,6 +28,11 @@ _ASIDE = re.compile(
 )
 
 
+def may_be_among(keys: tuple[str, ...], prompt_name: str) -> bool:
+    """Whether a column besides the prompt's has a name that belongs to a question."""
+    return any(_DOUBTFUL.fullmatch(name) or _PICTURE.fullmatch(name) for name in map(fold, keys) if name != prompt_name)
+
+
 def with_passages(question: str, name: str, row: Row, placed: Collection[str]) -> str:
     """The question after the passages that it is about and, in Alpaca's layout, before its input."""
     for other in (*reversed(_PASSAGES), *(["input"] if name == "instruction" else [])):

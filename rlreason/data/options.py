@@ -52,8 +52,9 @@ def read_options(cell: Any) -> Options | None:
         items.pop()
     if len(items) < 2:
         return None
-    while own := _own_labels(items):
-        labels, items = labels or own, [_LABEL.sub("", item, count=1) for item in items]
+    for _ in range(2):  # AQuA has some like "A)A)21"
+        if own := _own_labels(items):
+            labels, items = labels or own, [_LABEL.sub("", item, count=1) for item in items]
     return Options(tuple(items), tuple(labels[: len(items)]))
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlreason.data import choices, context
 from rlreason.data.columns import (
@@ -91,22 +91,27 @@ def read_problems(tables: Iterable[Table], columns: Columns) -> tuple[list[Probl
 class _TableReader:
     def __init__(self, rows: list[tuple[str, Row]], folder: Path, columns: Columns, notes: _Notes) -> None:
         self.rows, self._folder, self._columns, self._notes = rows, folder, columns, notes
-        self._heads = set(map(fold, {key for _, row in rows for key in row}))
+        keys = tuple({key for _, row in rows for key in row})
+        self._heads = set(map(fold, keys))
         self._prompts, self._images, self._choices = map(self._filled_first, (PROMPTS, IMAGES, CHOICES))
         instructed = not columns.prompt_column and self._prompts[:1] in (("instruction",), ("input",))
         self._answers = self._filled_first((*ANSWERS, "output") if instructed else ANSWERS)
         self._chosen_answers = self._filled_first(CHOSEN_ANSWERS)
+        # Most tables have none of these, and are read in half the time if no row is searched for them.
+        self._has_options = bool(columns.choices_column or self._choices or option_columns(keys))
+        self._has_context = context.may_be_among(keys, self._prompts[0] if len(self._prompts) == 1 else "")
 
     def _filled_first(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """The names in the table. A column that is empty throughout, as merged data sets have, yields to the others."""
 
-        def is_empty(name: str) -> bool:
-            return all(is_blank(found[1]) for _, row in self.rows if (found := lookup(row, (name,))))
+        def cells(name: str) -> Iterator[tuple[str, Any]]:
+            return filter(None, (lookup(row, (name,)) for _, row in self.rows))
 
-        return tuple(sorted((name for name in names if {name, head_of(name)} & self._heads), key=is_empty))
+        present = [name for name in names if {name, head_of(name)} & self._heads and any(cells(name))]
+        return tuple(sorted(present, key=lambda name: all(is_blank(value) for _, value in cells(name))))
 
     def chosen_answers(self) -> Iterator[tuple[str, Options, str]]:
-        for origin, row in self.rows:
+        for origin, row in self.rows if self._has_options else []:
             options, names = self._options(row, origin)
             if options and not self._in_template(names):
                 found = find(row, self._columns.answer_column, self._chosen_answers, "answer_column", origin)
@@ -142,7 +147,7 @@ class _TableReader:
         if found := find(row, columns.image_column, self._images, "image_column", origin):
             problem.images = lazy_images(found[1], self._folder, f"{origin}, field '{found[0]}'")
         name, replies = self._read_prompt(problem)
-        options, option_names = self._options(row, origin)
+        options, option_names = self._options(row, origin) if self._has_options else (None, [])
         answer_name = self._read_answer(problem, self._chosen_answers if options else self._answers, replies)
         if options:
             self._offer(problem, options, form, self._in_template(option_names))
@@ -150,7 +155,7 @@ class _TableReader:
             _take_listed_options(problem)
         if replies and fold(name) not in CONVERSATIONS:
             self._continue(problem, replies, name)
-        if columns.require_prompt:
+        if columns.require_prompt and (self._has_context or number < _ROWS_READ_FOR_PROSE):
             used = [name, answer_name, *option_names]
             self._note_left_out(problem, used, by_content=number < _ROWS_READ_FOR_PROSE)
         return problem
@@ -165,7 +170,7 @@ class _TableReader:
             return "", []
         name, value = found
         problem.prompt, replies = read_prompt(value, f"{origin}, field '{name}'", len(problem.images))
-        if not columns.prompt_column:  # a column that the user named is the whole prompt
+        if self._has_context and not columns.prompt_column:  # a column that the user named is the whole prompt
             if isinstance(problem.prompt, str) and name in context.BARE_QUESTIONS:
                 problem.prompt = context.with_passages(problem.prompt, name, row, columns.in_template)
             system = lookup(row, context.SYSTEM_PROMPTS)
