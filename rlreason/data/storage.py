@@ -14,6 +14,12 @@ from rlreason.errors import RLReasonError
 LONG_CELL = 512  # characters, or bytes
 
 
+class _Cell(NamedTuple):
+    store: "CellStore"
+    offset: int
+    size: int
+
+
 class CellStore:
     """The long cells of one source. Its file has no name, so nothing is left behind however the process ends."""
 
@@ -34,7 +40,7 @@ class CellStore:
                 stored[key] = self._write(data)
         return _StoredRow(row | stored) if stored else row
 
-    def _write(self, data: bytes) -> "_Cell":
+    def _write(self, data: bytes) -> _Cell:
         try:
             cell = _Cell(self, self.file.tell(), len(data))
             self.file.write(data)
@@ -45,12 +51,6 @@ class CellStore:
                 "free some space, or name another folder in the environment variable TMPDIR."
             ) from error
         return cell
-
-
-class _Cell(NamedTuple):
-    store: CellStore
-    offset: int
-    size: int
 
 
 @functools.lru_cache(maxsize=1)  # the completions of a group ask for the same cell in turn, and share one copy
