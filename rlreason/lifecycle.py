@@ -14,7 +14,7 @@ from rlreason.advantage import AdvantageCallback, the_advantage
 from rlreason.advantage_state import inner_states, load_inner_states, warn_if_not_resumable
 from rlreason.checks import check_training
 from rlreason.collect import Collector
-from rlreason.data.module import ProblemData
+from rlreason.data.module import ProblemData, steps_ahead
 from rlreason.errors import RLReasonError, out_of_memory_advice, require
 from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.optimization import Optimization
@@ -68,7 +68,8 @@ class Lifecycle(LightningModule):
         self.sampler.check(self.source)
         if stage == "fit":
             self.advantage: AdvantageCallback = the_advantage(trainer.callbacks)  # type: ignore[attr-defined]
-            loop.limit_steps(trainer, len(data.train_set) / data.prompts_per_step)
+            self._limits = trainer.max_steps, trainer.max_epochs, len(data.train_set) / data.prompts_per_step
+            loop.limit_steps(trainer, *self._limits)
             loop.start_at(trainer, self.global_step)
             require(
                 self.minibatches_per_rollout <= data.prompts_per_step,
@@ -185,6 +186,8 @@ class Lifecycle(LightningModule):
         checkpoints.check_compatible(checkpoint[checkpoints.HEADER], self._header(), resuming)
         checkpoint.pop("loops", None)
         if resuming:
+            ahead = steps_ahead(self.trainer.datamodule, checkpoint)  # type: ignore[attr-defined]
+            loop.limit_steps(self.trainer, *self._limits, ahead)
             loop.start_at(self.trainer, checkpoint["global_step"])
             load_inner_states(self.advantage, checkpoint.get(checkpoints.INNER_ESTIMATORS, {}))
 

@@ -11,12 +11,13 @@ from jsonargparse import ArgumentParser, Namespace
 
 from rlreason.commands.parsing import OneLineErrors
 from rlreason.data import load_problems
+from rlreason.data.columns import COLUMN_SETTINGS
 from rlreason.errors import require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards import Scorer
 from rlreason.settings import read_config
 
-_DATA_SETTINGS = ("prompt_column", "answer_column", "image_column", "system_prompt", "prompt_template")
+_DATA_SETTINGS = (*COLUMN_SETTINGS, "system_prompt", "prompt_template")
 _BATCH = 1024
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from rlreason.problem import Verdict
 from rlreason.rewards.answers import LONGEST_MATHS, final_answer
 from rlreason.tasks.checker import INFEASIBLE
-from rlreason.tasks.gym import _score_expression
+from rlreason.tasks.gym import score_expression
 
 _MARKERS = ("<answer>", "boxed", "Answer:")
 _SPELLINGS = {r"\\times|\\cdot|\u00d7": "*", r"\\div|\u00f7": "/", r"\u2212": "-", r"\\left|\\right|\\[,;! ]|\s": " "}
@@ -25,7 +25,7 @@ class CountdownChecker:
 
     def judge(self, completion: str) -> Verdict:
         expression = self._expression(completion)
-        if not _score_expression(expression, {"metadata": {"target": self.target, "numbers": self.numbers}}):
+        if not score_expression(expression, {"metadata": {"target": self.target, "numbers": self.numbers}}):
             return INFEASIBLE
         return Verdict(feasible=True, quality=1.0, solution=expression.replace(" ", ""))
 

@@ -61,11 +61,11 @@ def check_flags(trainer: Trainer) -> None:
         require(not used, f"trainer.{flag} does not apply here, where one step is one rollout. {advice}")
 
 
-def limit_steps(trainer: Trainer, steps_per_epoch: float) -> None:
-    """The stream of prompts is one endless epoch, so `max_epochs` becomes steps."""
-    limits = [] if trainer.max_steps == -1 else [trainer.max_steps]
-    if trainer.max_epochs != -1 and not trainer.fast_dev_run:
-        limits.append(math.ceil(trainer.max_epochs * steps_per_epoch))
+def limit_steps(trainer: Trainer, max_steps: int, max_epochs: Any, steps_per_epoch: float, ahead: float = 0) -> None:
+    """The stream of prompts is one endless epoch, so `max_epochs` becomes steps, less any that the data is `ahead`."""
+    limits = [] if max_steps == -1 else [max_steps]
+    if max_epochs != -1 and not trainer.fast_dev_run:
+        limits.append(max(0, math.ceil(max_epochs * steps_per_epoch - ahead)))
     trainer.fit_loop.epoch_loop.max_steps = min(limits, default=-1)
     trainer.fit_loop.max_epochs = -1
     trainer.check_val_every_n_epoch = None

@@ -71,7 +71,7 @@ class GymSource:
             self.dataset = factory.create_dataset(name, **settings | options | {"seed": 0})
         except (AssertionError, TypeError, ValueError) as error:
             raise RLReasonError(f"{self.task} refuses its level or options ({error}). Change them.") from error
-        self.score = _score_expression if name in _EXPRESSION_TASKS else self.dataset.score_answer
+        self.score = score_expression if name in _EXPRESSION_TASKS else self.dataset.score_answer
 
     def sample(self, rng: Random) -> tuple[Any, Any]:
         # An entry is drawn from seed + index, but some tasks bound the index. Their authors read either seed.
@@ -92,7 +92,7 @@ def _answer(completion: str) -> str:
     return text if len(text) <= MAX_ANSWER_CHARACTERS else ""
 
 
-def _score_expression(text: str, entry: Any) -> float:
+def score_expression(text: str, entry: Any) -> float:
     """Whether + - * / on exactly the given numbers reach the target. Reasoning Gym's own scorers call eval here."""
     used = []
 
