@@ -125,11 +125,11 @@ def test_the_compiled_qlora_check_passes(check):
 def test_a_compiled_step_that_reads_an_old_adapter_fails(check, monkeypatch):
     first = {}
 
-    def stale(model, *arguments):
-        adapter = {name: (weight, weight.data) for name, weight in model.named_parameters() if "lora" in name}
+    def stale(route, *arguments):
+        adapter = {name: (weight, weight.data) for name, weight in route.model.named_parameters() if "lora" in name}
         for name, (weight, current) in adapter.items():
             weight.data = first.setdefault(name, current.clone())
-        results = step.decode_step(model, *arguments)
+        results = step.decode_step(route, *arguments)
         for weight, current in adapter.values():
             weight.data = current
         return results

@@ -33,7 +33,8 @@ def free_port():
 @contextmanager
 def started(arguments, **environment):
     """A process group of its own, which is ended whatever the test does."""
-    local = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS)}
+    local = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    local["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent)])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PL_", "MASTER_"))}
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.Popen(command, env=inherited | local | environment, start_new_session=True)

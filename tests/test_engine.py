@@ -32,12 +32,12 @@ class Watched(DecodingStep):
         super().__init__()
         self.steps, self.sizes, self.dtypes = 0, set(), set()
 
-    def run(self, policy, cache, slots, settings, steps):
+    def run(self, route, cache, slots, settings, steps):
         self.steps += steps
         self.sizes.add(cache.sizes)
         self.dtypes |= {tensor.dtype for tensor in cache.tensors()}
         assert {tuple(t.shape[::2]) for t in cache.tensors()} == {cache.sizes[:2], cache.sizes[2:]}
-        return super().run(policy, cache, slots, settings, steps)
+        return super().run(route, cache, slots, settings, steps)
 
 
 def load(folder, **options):
@@ -99,11 +99,11 @@ def test_steps_read_nothing_on_the_host_and_repeat_the_same_calls_on_the_same_ad
             return function(*args, **kwargs or {})
 
     class Recorded(DecodingStep):
-        def _step(self, model, cache, table, settings):
+        def _step(self, route, cache, table, settings):
             calls = Calls()
             calls.seen = [tensor.data_ptr() for tensor in cache.tensors()]
             with calls:
-                results = super()._step(model, cache, table, settings)
+                results = super()._step(route, cache, table, settings)
             by_bucket.setdefault(cache.sizes, []).append(calls.seen)
             return results
 
@@ -147,8 +147,8 @@ def test_a_failed_compilation_keeps_no_cast_weight_and_no_cache_while_the_model_
     """Only on CUDA would they outlive a rollout."""
     given, kept = [], []
 
-    def refusing(model, cache, *_):
-        casts = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+    def refusing(route, cache, *_):
+        casts = [weight for weight in route.model.parameters() if weight.dtype == torch.bfloat16]
         given.extend(map(weakref.ref, [cache, *casts]))
         raise CompileError("no compiler")
 
@@ -171,3 +171,8 @@ def test_a_prompt_may_return_after_another(tiny):
     requests = [first, other, Request(first.prompt, third.seed, 9)]
     alone = [decode(policy, [request], 1)[0][0].token_ids for request in requests]
     assert [sample.token_ids for sample in decode(policy, requests, 3)[0]] == alone
+
+
+def test_compiling_a_model_that_decodes_on_the_plain_path_warns(tiny, tmp_path):
+    with pytest.warns(UserWarning, match="model.compile has no effect.*plain path"):
+        fit(tiny("capped_attention"), tmp_path, compile=True)

@@ -97,7 +97,7 @@ def whole_weights(policy: nn.Module, blocks_too: bool = True) -> Iterator[None]:
     finally:
         if units:
             policy([])  # FSDP's next backward pass prefetches whatever ran last, which must be the same on all ranks
-        for unit in units:  # a block that raised has stayed gathered, and the optimiser would miss its shards
+        for unit in units:  # all of them, because a block that raised has stayed gathered
             unit.set_reshard_after_forward(unit is not policy or not _trains(policy), recurse=False)
             unit.reshard()
 

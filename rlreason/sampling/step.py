@@ -1,5 +1,6 @@
 """The decoding engine's device side: one token for every slot, with fixed shapes and no read on the host."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,6 +17,8 @@ from rlreason.policy.passes import Route, next_outputs
 from rlreason.runtime.distributed import is_sharded, without_gathering
 from rlreason.sampling.base import SamplingSettings
 from rlreason.sampling.draw import draw
+
+logger = logging.getLogger(__name__)
 
 
 class Slot(NamedTuple):
@@ -55,7 +58,10 @@ class DecodingStep:
     @contextmanager
     def ready(self, policy: Policy) -> Iterator[None]:
         """Put the weights in the form that suits a decoding loop."""
-        if policy.compiles and policy.route().decodes and not (self._compiled or self._has_failed):
+        if policy.compiles and not policy.route().decodes:
+            warnings.warn("model.compile has no effect, because this model decodes on the plain path.", stacklevel=1)
+        elif policy.compiles and not (self._compiled or self._has_failed):
+            logger.info("Compiling the decoding step takes minutes, once for training and once for validation.")
             # A CUDA graph needs every address to stay, and FSDP gathers the weights anew for each rollout.
             self._is_captured = policy.device.type == "cuda" and not is_sharded(policy)
             self._compiled = compiled(decode_step, self._is_captured)
