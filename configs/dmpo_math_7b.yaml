@@ -1,10 +1,9 @@
-# The DMPO authors' maths run: Qwen2.5-Math-7B on OpenR1-Math, for eight 80 GB GPUs.
+# The DMPO authors' maths run: Qwen2.5-Math-7B on 46k problems of OpenR1-Math, for eight 80 GB GPUs.
 advantage:
   class_path: dmpo
   init_args: {target: advantages, skip_tied_groups: true}
 model:
-  name: Qwen/Qwen2.5-Math-7B
-  context_length: 10240  # beyond the 4,096 positions in this model's configuration
+  name: Elliott/Qwen2.5-Math-7B-16k-think  # Qwen's has only 4,096 positions; this one has rope_theta 40,000 for more
   rewards: [correct]
   group_size: 8
   max_new_tokens: 8192
@@ -16,9 +15,10 @@ model:
   loss: {clip_high: 0.28, aggregation: token_mean}
   validation: {temperature: 0.6}
 data:
-  train: open-r1/OpenR1-Math-220k
+  train: Elliott/Openr1-Math-46k-8192
   val: HuggingFaceH4/MATH-500
-  system_prompt: Work step by step, and put your final answer in \boxed{}.
+  system_prompt: >-
+    Work step by step between <think> and </think>. Then give the solution, with your final answer in \boxed{}.
   prompts_per_step: 128
   max_prompt_tokens: 2048
   overlong: drop
