@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
@@ -14,7 +15,9 @@ from rlreason.data.module import ValidationBatch
 from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.optimization import Optimization
 from rlreason.lifecycle import Lifecycle
+from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.source import LoRA, ModelSource
+from rlreason.policy.template import read_template
 from rlreason.rewards import Scorer
 from rlreason.rollout import Rollout
 from rlreason.sampling import BuiltinSampler, Sampler, SamplingSettings, ValidationSampling
@@ -34,8 +37,10 @@ class ReasoningModule(Lifecycle):
         max_new_tokens: The longest completion.
         context_length: Allow prompts and completions this long together, in place of the limit the model declares.
         temperature: For sampling, and so for every log-probability in the loss.
-        chat_template: Whether to use the model's chat template, if it has one.
+        chat_template: Whether to use the model's chat template, if it has one; or a Jinja file to use in its place.
+        chat_template_kwargs: Variables for the template, such as `enable_thinking`. A row's own replace them.
         stop_tokens: Tokens that end a completion, besides the model's own.
+        stop_strings: Texts that end a completion, such as `</answer>`. They stay part of it.
         sampler: `builtin`, `vllm`, `vllm_server`, or `auto` for vLLM where it can run; in Python, an object from
             `rlreason.sampling`.
         max_logprob_gap: Stop if the sampler's log-probabilities differ from the trainer's by more, on average. By
@@ -74,8 +79,10 @@ class ReasoningModule(Lifecycle):
         max_new_tokens: int = 512,
         context_length: int | None = None,
         temperature: float = 1.0,
-        chat_template: bool = True,
+        chat_template: bool | str = True,
+        chat_template_kwargs: dict[str, Any] | None = None,
         stop_tokens: list[str] | None = None,
+        stop_strings: list[str] | None = None,
         sampler: Sampler | None = None,
         max_logprob_gap: float | None = None,
         resample_attempts: int = 0,
@@ -109,6 +116,15 @@ class ReasoningModule(Lifecycle):
         self.source = ModelSource(
             str(name), lora, quantization, freeze_vision, processor_options or {}, trust_remote_code, context_length
         )
+        self.source.chat_template = read_template(chat_template)
+        self._make_encoder = partial(
+            PromptEncoder,
+            chat_template=bool(chat_template),
+            chat_template_kwargs=chat_template_kwargs,
+            stop_tokens=stop_tokens or [],
+            stop_strings=stop_strings or [],
+            answer_marker=answer_marker,
+        )
         self.scorer = Scorer(rewards, answer_marker, max_new_tokens, verifier_timeout)
         self.sampler = sampler or BuiltinSampler()
         self.sampling = SamplingSettings(group_size, max_new_tokens, temperature)
@@ -119,8 +135,7 @@ class ReasoningModule(Lifecycle):
         self.loss, self.max_logprob_gap, self.resample_attempts = loss, max_logprob_gap, resample_attempts
         self.minibatches_per_rollout, self.passes_per_rollout = minibatches_per_rollout, passes_per_rollout
         self.micro_batch_tokens, self.activation_checkpointing = micro_batch_tokens, activation_checkpointing
-        self.chat_template, self.stop_tokens, self.fast_path = chat_template, stop_tokens or [], fast_path
-        self.compiles = compile  # every torch module has a method named `compile`
+        self.fast_path, self.compiles = fast_path, compile  # every torch module has a method named `compile`
 
     def training_step(self, batch: TrainingBatch) -> dict[str, Rollout]:
         started = time.perf_counter()

@@ -79,6 +79,7 @@ class Collector:
             prompts = [self._encode(problems[index]) for index in mine]
             with out_of_memory_advice("sampling", "model.sampler.batch_size or model.max_new_tokens"):
                 samples = checked_samples(self.sampler, prompts, seeds, settings)
+            samples = [list(map(self.encoder.cut, group)) for group in samples]  # a sampler need not know stop strings
             # Images stay behind: every rank has them, through the problem.
             return [(replace(prompt, images=()), group) for prompt, group in zip(prompts, samples, strict=True)]
 

@@ -1,9 +1,10 @@
-"""`rlreason inspect` and `rlreason score`: checking data and rewards without a model."""
+"""`rlreason inspect` and `rlreason score`: checking data, prompts and rewards without a model's weights."""
 
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -11,12 +12,20 @@ from jsonargparse import ArgumentParser, Namespace
 
 from rlreason.commands.parsing import OneLineErrors
 from rlreason.data import load_problems
-from rlreason.errors import require
+from rlreason.errors import RLReasonError, require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards import Scorer
 from rlreason.settings import read_config
 
 _DATA_SETTINGS = ("prompt_column", "answer_column", "image_column", "system_prompt", "prompt_template")
+_PROMPT_SETTINGS: dict[str, tuple[Any, Any]] = {  # the type and the default of each
+    "chat_template": (bool | str, True),
+    "chat_template_kwargs": (dict[str, Any] | None, None),
+    "stop_tokens": (list[str] | None, None),
+    "stop_strings": (list[str] | None, None),
+    "processor_options": (dict[str, Any] | None, None),
+    "trust_remote_code": (bool, False),
+}
 _BATCH = 1024
 
 
@@ -26,10 +35,50 @@ class _Parser(OneLineErrors, ArgumentParser):
 
 def inspect(options: list[str]) -> None:
     parser = _parser("inspect", "Print each problem as it is read, one JSON object a line.")
+    parser.add_argument("--model.name", type=str | None, help="also print what this model reads, and where it stops")
+    for name, (kind, default) in _PROMPT_SETTINGS.items():
+        parser.add_argument(f"--model.{name}", type=kind, default=default, help="as in fit")
+    is_asked_for = bool(parser.parse_args(options).model.name)
     settings = _parse(parser, options)
-    for problem in _problems(settings, require_prompt=True):
+    problems, render = _problems(settings, require_prompt=True), None
+    try:
+        render = settings.model.name and _renderer(settings.model)
+    except RLReasonError as error:
+        if is_asked_for:
+            raise
+        warnings.warn(f"The prompts are not shown as the configuration's model reads them. {error}", stacklevel=1)
+    for problem in problems:
         record = {"prompt": problem.messages if problem.system_prompt else problem.prompt, "answer": problem.answer}
-        _print(record | ({"images": len(problem.images)} if problem.images else {}))
+        record |= {"images": len(problem.images)} if problem.images else {}
+        _print(record | (render(problem) if render else {}))
+
+
+def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:
+    """Imports transformers only now, so that inspecting the data alone stays quick."""
+    from rlreason.policy.encoder import PromptEncoder
+    from rlreason.policy.source import ModelSource
+    from rlreason.policy.template import read_template
+
+    source = ModelSource(
+        model.name,
+        processor_options=model.processor_options or {},
+        trust_remote_code=model.trust_remote_code,
+        chat_template=read_template(model.chat_template),
+    )
+    strings = model.stop_strings or []
+    encoder = PromptEncoder(
+        source, bool(model.chat_template), model.stop_tokens or [], strings, model.chat_template_kwargs
+    )
+    spell = partial(encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
+    stops = {"stop_tokens": [spell([token]) for token in encoder.stop_ids]} | (
+        {"stop_strings": strings} if strings else {}
+    )
+
+    def render(problem: Problem) -> dict[str, Any]:
+        token_ids = encoder.encode(problem).token_ids  # spelt from these, so that a BOS that the tokenizer adds shows
+        return {"rendered": spell(token_ids), "tokens": len(token_ids)} | stops
+
+    return render
 
 
 def score(options: list[str]) -> None:

@@ -1,49 +1,105 @@
 """From problems to token ids, and from sampled ids to text."""
 
-from collections.abc import Sequence
+import logging
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from torch import Tensor
-from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers import AutoProcessor, AutoTokenizer
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, cached_file
 
 from rlreason.errors import RLReasonError, import_extra, require
 from rlreason.policy.source import ModelSource
-from rlreason.problem import Message, Problem
+from rlreason.policy.stops import StopStrings, declared_stop_ids, named_stop_ids, turn_end_ids
+from rlreason.policy.template import ChatTemplate
+from rlreason.problem import Problem
 from rlreason.rollout import Prompt, Sample
+
+logger = logging.getLogger(__name__)
 
 
 def load_processor(source: ModelSource) -> Any:
-    """The model's tokenizer or, if it sees images, its processor."""
+    """The model's tokenizer or, if it comes with one for images, its processor. Either has the run's chat template."""
     name = source.name if Path(source.name, "tokenizer_config.json").exists() else source.base_name
-    if source.sees_images:
+    loader: Any = AutoTokenizer
+    if source.sees_images and _has_image_processor(name):
         import_extra("PIL", "vision")
-    loader = AutoProcessor if source.sees_images else AutoTokenizer
+        loader = AutoProcessor
     try:
-        return loader.from_pretrained(name, trust_remote_code=source.trust_remote_code, **source.processor_options)
+        processor = loader.from_pretrained(name, trust_remote_code=source.trust_remote_code, **source.processor_options)
     except (OSError, ValueError, ImportError) as error:
+        if "torchvision" in str(error).casefold():
+            import_extra("torchvision", "vision")
         raise RLReasonError(f"Cannot load the tokenizer of '{name}': {' '.join(str(error).split())}") from error
+    if source.chat_template:
+        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = source.chat_template
+    return processor
+
+
+def _has_image_processor(name: str) -> bool:
+    """A model with a vision tower that was tuned on text is often saved with its tokenizer alone."""
+    for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME):
+        with suppress(OSError):
+            if cached_file(name, file):
+                return True
+    return False
 
 
 class PromptEncoder:
-    """Tokenises each prompt once. Every sampler and the trainer are given these same ids."""
+    """Tokenises each prompt once. Every sampler and the trainer are given these same ids.
 
-    def __init__(self, source: ModelSource, chat_template: bool = True, stop_tokens: Sequence[str] = ()) -> None:
+    The arguments are `ReasoningModule`'s, but a template from a file is in `source`, since checkpoints keep it.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        chat_template: bool = True,
+        stop_tokens: Sequence[str] = (),
+        stop_strings: Sequence[str] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        answer_marker: str = "",
+    ) -> None:
+        require(
+            not isinstance(stop_strings, str) and all(string and isinstance(string, str) for string in stop_strings),
+            f"model.stop_strings is {stop_strings!r}. Give a list of texts, none empty, such as ['</answer>'].",
+        )
         self.source = source
         self.processor = load_processor(source)
-        self.tokenizer = self.processor.tokenizer if source.sees_images else self.processor
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         require(self.tokenizer.encode("a"), f"'{source.name}' has no tokenizer files. Save the tokenizer beside it.")
-        self.uses_template = chat_template and bool(self.processor.chat_template)
+        self.template = ChatTemplate(self.processor, chat_template, chat_template_kwargs or {})
+        self.uses_template = self.template.is_used
+        self.takes_images = self.uses_template and self.processor is not self.tokenizer
         self.context_length: int | None = getattr(source.config.get_text_config(), "max_position_embeddings", None)
-        self.stop_ids = self._stop_ids(stop_tokens)
+        _warn_of_untrained_positions(source)
+
+        own_stops, named_stops = declared_stop_ids(source, self.tokenizer), named_stop_ids(self.tokenizer, stop_tokens)
+        self._check_known(sorted(named_stops), "model.stop_tokens")
+        if self.uses_template:
+            own_stops |= self._turn_end(own_stops, has_own_ending=bool(stop_tokens or stop_strings))
+        self.stop_ids = sorted(own_stops | named_stops)
+        self._tags = _tags(self.tokenizer, [answer_marker, answer_marker.replace("<", "</"), *stop_strings], own_stops)
+        special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        self._hidden = special.union(self.tokenizer.all_special_ids) - self._tags
+        self.stop_strings = StopStrings(self.tokenizer, stop_strings, self._hidden)
 
     def encode(self, problem: Problem) -> Prompt:
-        text, prefill = self._render(problem)
+        require(
+            not problem.images or self.takes_images,
+            f"{problem.origin} has an image. That needs a vision-language model with a processor and a chat template.",
+        )
+        text, prefill = self.template.render(problem)
         prompt = Prompt([], prefill, problem.images, text)
         prompt.token_ids = self._process(prompt)["input_ids"][0].tolist() if prompt.images else self.tokenize(text)
         require(prompt.token_ids, f"{problem.origin}: the prompt is empty. Remove the row or give it a prompt.")
+        self._check_known(prompt.token_ids, problem.origin)
         return prompt
 
     def room_for_prompt(self, max_new_tokens: int) -> int | None:
@@ -65,9 +121,22 @@ class PromptEncoder:
         inputs = self._process(prompt) if prompt.images else {}
         return {key: value for key, value in inputs.items() if key not in ("input_ids", "attention_mask")}
 
+    def ends(self, token_ids: Sequence[int]) -> bool:
+        """Whether the last token ends the completion, if no earlier one did. The cost does not grow with the length."""
+        return token_ids[-1] in self.stop_ids or self.stop_strings.completed(token_ids)
+
+    def cut(self, sample: Sample) -> Sample:
+        """The sample as far as the token that completes its first stop string."""
+        end = self.stop_strings.first_end(sample.token_ids)
+        return sample if end is None else Sample(sample.token_ids[:end], sample.logprobs[:end], truncated=False)
+
     def decode(self, sample: Sample) -> str:
-        token_ids = sample.token_ids if sample.truncated else sample.token_ids[:-1]
-        return self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """What rewards see: no stop token and no other special token, but all tags and any stop string."""
+        token_ids = sample.token_ids
+        if not (sample.truncated or token_ids[-1] in self._tags or self.stop_strings.completed(token_ids)):
+            token_ids = token_ids[:-1]
+        shown = [token for token in token_ids if token not in self._hidden]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def _process(self, prompt: Prompt) -> Any:
         images = [load().convert("RGB") for load in prompt.images]
@@ -79,62 +148,64 @@ class PromptEncoder:
         """A chat template writes its own BOS, and so may data that was templated beforehand."""
         return not self.uses_template and not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
-    def _render(self, problem: Problem) -> tuple[str, str]:
-        """The prompt's text, and the part of it that follows the user's last words."""
-        require(
-            not problem.images or (self.source.sees_images and self.uses_template),
-            f"{problem.origin} has an image. That needs a vision-language model with a chat template.",
-        )
-        messages = problem.messages
-        if not self.uses_template:
-            return "\n\n".join(map(_text, messages)), ""
-        continues = messages[-1]["role"] == "assistant"
-        try:
-            text = self.processor.apply_chat_template(
-                _with_images(messages, len(problem.images)) if self.source.sees_images else messages,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
+    def _check_known(self, token_ids: list[int], where: str) -> None:
+        """Many tokenizers have a few more tokens than their model, which does no harm until one is used."""
+        size = getattr(self.source.config.get_text_config(), "vocab_size", None)
+        if size and max(token_ids, default=0) >= size:
+            placeholder = getattr(self.source.config, "image_token_id", None)  # the model never looks it up
+            for token in (token for token in token_ids if token >= size and token != placeholder):
+                raise RLReasonError(
+                    f"{where}: the token {self.tokenizer.decode([token])!r} has the id {token}, but the embedding of "
+                    f"'{self.source.base_name}' has only {size} tokens. Use the model's own tokenizer, or save the "
+                    "model after resize_token_embeddings."
+                )
+
+    def _turn_end(self, declared: set[int], has_own_ending: bool) -> set[int]:
+        """A base model often has a chat template, and yet declares only the token that ends a document."""
+        after_last, after_earlier = self.template.after_reply
+        ids = turn_end_ids(self.tokenizer, after_last, after_earlier)
+        if ids and declared.isdisjoint(ids):
+            logger.info(
+                f"The chat template ends a turn with {self.tokenizer.decode(ids[:1])!r}, which is not among the "
+                "model's stop tokens. It ends a completion too."
             )
-        except (TemplateError, TypeError) as error:
-            raise RLReasonError(f"{problem.origin}: the model's chat template refuses this prompt: {error}") from error
-        asked = next((_text(turn).strip() for turn in reversed(messages) if turn["role"] != "assistant"), "")
-        return text, text.rpartition(asked)[2] if asked else text
-
-    def _stop_ids(self, stop_tokens: Sequence[str]) -> list[int]:
-        """Some models end a turn with a token that only their generation config names."""
-        declared = [self.tokenizer, self.source.config.get_text_config()]
-        with suppress(OSError):
-            declared.append(GenerationConfig.from_pretrained(self.source.base_name))
-        ids: set[int] = set()
-        for eos in (getattr(settings, "eos_token_id", None) for settings in declared):
-            ids.update([eos] if isinstance(eos, int) else eos or [])
-        for token in stop_tokens:
-            pieces = self.tokenizer.encode(token, add_special_tokens=False)
-            require(len(pieces) == 1, f"model.stop_tokens: {token!r} is {len(pieces)} tokens. Name single tokens.")
-            ids.update(pieces)
-        return sorted(ids)
+            return {ids[0]}
+        ending = (after_last.strip() or after_earlier.strip()).partition("\n")[0]
+        if ending and not has_own_ending and declared.isdisjoint(self.tokenize(after_last or after_earlier)):
+            warnings.warn(
+                f"The chat template follows a reply with {ending!r}, which is no token of its own, so the model may "
+                "go on to invent further turns. To stop there, add it to model.stop_strings.",
+                stacklevel=1,
+            )
+        return set()
 
 
-def _text(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+def _tags(tokenizer: Any, wanted: Sequence[str], stops: set[int]) -> set[int]:
+    """The added tokens that mean something to a reward: pairs such as <think> and </think>, and those in `wanted`."""
+    added = {token: entry.content for token, entry in tokenizer.added_tokens_decoder.items()}
+    control = stops | {tokenizer.bos_token_id, tokenizer.pad_token_id}
+    free = {token: text for token, text in added.items() if token not in control}
+    stems = Counter(map(_stem, free.values()))
+    paired = {token for token, text in free.items() if stems[_stem(text)] > 1 or _stem(text) == "<think>"}
+    return paired | {token for token, text in added.items() if token not in stops and any(text in w for w in wanted)}
 
 
-def _with_images(messages: list[Message], count: int) -> list[Message]:
-    """Content as lists of parts. Images go where the data marks them, or else before the first user text."""
-    turns = [turn | {"content": _parts(turn["content"])} for turn in messages]
-    marked = sum(part["type"] == "image" for turn in turns for part in turn["content"])
-    if marked > count:
-        raise TypeError(f"it marks {marked} images but the row has {count}")
-    first_user = next((turn for turn in turns if turn["role"] == "user"), turns[0])
-    first_user["content"][:0] = [{"type": "image"}] * (count - marked)
-    return turns
+def _stem(tag: str) -> str:
+    """The same for both of <a> </a>, of [A] [/A], and of <|a> <a|>."""
+    return re.sub(r"[/|]", "", tag)
 
 
-def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if not isinstance(content, str):
-        return list(content)
-    first, *rest = ({"type": "text", "text": text} for text in content.split("<image>"))
-    parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
-    return [part for part in parts if part.get("text") != ""]
+def _warn_of_untrained_positions(source: ModelSource) -> None:
+    if not source.context_length:
+        return
+    config = replace(source, context_length=None).config.get_text_config()
+    rotary, reach = config.rope_parameters, getattr(config, "max_position_embeddings", None)
+    if reach and rotary.get("rope_type") in ("linear", "dynamic", "yarn"):
+        scaled = (rotary.get("factor") or 1) * (rotary.get("original_max_position_embeddings") or reach)
+        reach = max(reach, int(scaled))
+    if reach and source.context_length > reach:
+        warnings.warn(
+            f"model.context_length is {source.context_length}, but '{source.name}' is made for {reach} positions, and "
+            "its text may fall apart beyond them. Choose a model whose rope_theta or rope scaling suits that length.",
+            stacklevel=1,
+        )

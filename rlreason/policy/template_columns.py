@@ -1,0 +1,48 @@
+"""The columns of a row that are meant for the chat template: `tools` and `chat_template_kwargs`."""
+
+import json
+import re
+import warnings
+from typing import Any
+
+from rlreason.errors import RLReasonError, require
+from rlreason.problem import Problem
+
+_HOLDS_MAPPINGS = re.compile(r'\s*(?:\[\s*"?)?[{\]]')  # one, or a list of them that may be empty or hold JSON texts
+
+
+def row_variables(problem: Problem) -> dict[str, Any]:
+    cells = {str(name).strip().casefold(): cell for name, cell in problem.columns.items()}
+    where = f"{problem.origin}, field 'chat_template_kwargs'"
+    variables = _parsed(cells.get("chat_template_kwargs"), where) or {}
+    require(isinstance(variables, dict), f'{where}: give a mapping, such as {{"enable_thinking": false}}.')
+    tools = _tools(cells.get("tools"), f"{problem.origin}, field 'tools'")
+    return _without_nulls(variables | ({"tools": tools} if tools else {}))
+
+
+def _tools(cell: Any, where: str) -> list[dict[str, Any]]:
+    tools = _parsed(cell, where) or []
+    tools = [_parsed(tool, where) for tool in (tools if isinstance(tools, list) else [tools])]
+    if all(isinstance(tool, dict) for tool in tools):
+        return tools
+    warnings.warn("The column 'tools' holds something other than JSON schemas, which no prompt shows.", stacklevel=1)
+    return []
+
+
+def _parsed(cell: Any, where: str) -> Any:
+    """A table holds a structure as JSON text, and a missing one as nothing, NaN or null."""
+    if cell != cell or (isinstance(cell, str) and cell.strip() in ("", "null")):
+        return None
+    if not (isinstance(cell, str) and _HOLDS_MAPPINGS.match(cell)):
+        return cell
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        raise RLReasonError(f"{where}: this is not valid JSON ({error}). Save the data as JSON Lines.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every row the keys of all rows, filled with null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
