@@ -14,7 +14,7 @@ import tiny_models
 import yaml
 from support import Scripted, fit, read_lines, write_rows
 from tiny_models import EOS, TEMPLATE, TURN
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from rlreason import RLReasonError
 from rlreason.callbacks import FinalModel
@@ -161,9 +161,10 @@ def test_the_token_that_ends_a_turn_stops_a_completion_and_is_announced(weightle
     assert encoder(reader.source.name, chat_template=False).stop_ids == [EOS]
 
 
-def test_a_run_judges_no_turn_after_the_first(tiny, tmp_path):
+def test_a_run_judges_no_turn_after_the_first_and_its_model_stops_there_too(tiny, tmp_path):
     folder = tiny(template=TEMPLATE.replace("<eos>", "<turn>"), stop_tokens=0)
-    (groups,) = fit(folder, tmp_path, group_size=16, max_new_tokens=40).tokens
+    (groups,) = fit(folder, tmp_path, group_size=16, max_new_tokens=40, callbacks=[FinalModel()]).tokens
+    assert GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [EOS, TURN]
     assert any(tokens[-1] == TURN for group in groups for tokens in group)
     assert not any(TURN in tokens[:-1] for group in groups for tokens in group)
 

@@ -82,8 +82,9 @@ class PromptEncoder:
 
         own_stops, named_stops = declared_stop_ids(source, self.tokenizer), named_stop_ids(self.tokenizer, stop_tokens)
         self._check_known(sorted(named_stops), "model.stop_tokens")
-        if self.uses_template:
-            own_stops |= self._turn_end(own_stops, has_own_ending=bool(stop_tokens or stop_strings))
+        turn_end = self._turn_end(own_stops, bool(stop_tokens or stop_strings)) if self.uses_template else set()
+        own_stops |= turn_end
+        self.exported_stop_ids = sorted(own_stops) if turn_end else None  # if the model's files must be corrected
         self.stop_ids = sorted(own_stops | named_stops)
         self._tags = _tags(self.tokenizer, [answer_marker, answer_marker.replace("<", "</"), *stop_strings], own_stops)
         special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
