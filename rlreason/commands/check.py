@@ -49,8 +49,8 @@ def inspect(options: list[str]) -> None:
         warnings.warn(f"The prompts are not shown as the configuration's model reads them. {error}", stacklevel=1)
     for problem in problems:
         record = {"prompt": problem.messages if problem.system_prompt else problem.prompt, "answer": problem.answer}
-        record |= {"images": len(problem.images)} if problem.images else {}
-        _print(record | (render(problem) if render else {}))
+        images = {"images": len(problem.images)} if problem.images else {}
+        _print(record | images | (render(problem) if render else {}))
 
 
 def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:

@@ -181,7 +181,7 @@ class ChatTemplate:
 
 
 def common_start(one: Run, other: Run) -> Run:
-    same = [a == b for a, b in zip(one, other, strict=False)]
+    same: list[bool] = [a == b for a, b in zip(one, other, strict=False)]
     return one[: [*same, False].index(False)]
 
 
