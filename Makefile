@@ -3,8 +3,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 EXTRAS := dev,gym,lora,report,tasks,vision
-# The usual torchvision does not import beside a CPU build of torch, and then no model loads. The tests need only Pillow.
-WITHOUT_TORCHVISION := dev,gym,lora,report,tasks
 
 .PHONY: quickstart test test-compiled test-processes test-install test-gpu test-oldest test-all lint
 
@@ -45,12 +43,12 @@ lint: .venv/installed
 
 # The gym extra needs a C compiler, so the quickstart does without the extras.
 .venv/installed: .venv/installed-core
-	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --editable '.[$(WITHOUT_TORCHVISION)]'
+	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 .venv-oldest/installed: pyproject.toml requirements/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --constraint requirements/oldest.txt --editable '.[$(EXTRAS)]'
+	.venv-oldest/bin/pip install --quiet --constraint requirements/oldest.txt --editable '.[$(EXTRAS),torchvision]'
 	touch $@
 
 include vllm.mk

@@ -1,6 +1,6 @@
 """Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -45,8 +45,7 @@ class Lifecycle(LightningModule):
     minibatches_per_rollout: int
     micro_batch_tokens: int
     activation_checkpointing: bool
-    chat_template: bool
-    stop_tokens: list[str]
+    _make_encoder: Callable[[ModelSource], PromptEncoder]
     fast_path: bool
     compiles: bool
     float32_head: bool
@@ -76,7 +75,7 @@ class Lifecycle(LightningModule):
                 f"model.minibatches_per_rollout cannot exceed data.prompts_per_step ({data.prompts_per_step}).",
             )
             check_training(trainer, self.source, self.scorer, self.optimization)
-        self.encoder = PromptEncoder(self.source, self.chat_template, self.stop_tokens)
+        self.encoder = self._make_encoder(self.source)
         self._max_new_tokens = max(self.validation.max_new_tokens, self.sampling.max_new_tokens * (stage == "fit"))
         room = self.encoder.room_for_prompt(self._max_new_tokens)
         self._max_prompt_tokens = min(filter(None, [room, data.max_prompt_tokens]), default=None)

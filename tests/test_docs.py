@@ -57,7 +57,7 @@ def named_in_first_column(text):
 def run_command(words, tiny):
     line = " ".join(words)
     if words[0] not in ("fit", "validate"):
-        main(words)
+        main([tiny() if word.startswith("HuggingFaceTB/") else word for word in words])
     elif "vllm" in line:  # `make test-vllm` runs these samplers
         CLI(words[1:])
     else:
@@ -84,6 +84,8 @@ def test_a_pages_examples_run_in_order(page, tiny, users_folder):
                 ["fit", "--config=quickstart", f"--advantage={folder}", f"--trainer.default_root_dir=runs/{folder}"],
                 tiny,
             )
+    if page.stem == "prompts":
+        Path("think.jinja").write_text(dict(blocks(page))["jinja"])
     for language, text in blocks(page):
         if name := re.match(r"# (\w+\.(py|yaml))\n", text):
             Path(name[1]).write_text(text)

@@ -30,12 +30,13 @@ ENCODER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_hea
 MODELS = {
     "Qwen2.5-Math-1.5B": ("qwen2", QWEN_1_5B),
     "Qwen2.5-Math-7B": ("qwen2", QWEN_7B),
+    "Qwen2.5-Math-7B-16k-think": ("qwen2", QWEN_7B),
     "Qwen2.5-7B-Instruct": ("qwen2", QWEN_7B),
     "Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", {"text_config": QWEN_7B | ROTARY, "vision_config": ENCODER}),
     "Llama-3.1-405B": ("llama", dict(zip(SIZES, (16384, 53248, 126, 128, 8), strict=True), vocab_size=128256)),
     "gpt2": ("gpt2", {}),
 }
-RECIPES = {name: path.read_text() for name, path in shipped_configs().items() if "name: Qwen/" in path.read_text()}
+RECIPES = {name: path.read_text() for name, path in shipped_configs().items() if "/Qwen" in path.read_text()}
 VLLM = {"batch_size": None, "gpu_memory_utilization": 0.4}
 
 
@@ -53,7 +54,7 @@ def planned(real, tmp_path):
     rows = write_rows(tmp_path / "val.jsonl", [{"prompt": f"{number}?", "answer": "2"} for number in range(500)])
 
     def plan(recipe, gb, *options, reference=False, trains=True, on_cpu=False):
-        folder = real / re.search(r"name: Qwen/(\S+)", RECIPES[recipe])[1]
+        folder = real / re.search(r"name: \w+/(\S+)", RECIPES[recipe])[1]
         cli = CLI(["--config", recipe, f"--model.name={folder}", "--trainer.accelerator=cpu", *options])
         cli.datamodule.val = rows
         cli.datamodule.setup("validate")

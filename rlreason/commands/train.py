@@ -129,8 +129,11 @@ class CLI(LightningCLI):
         self._header = self.checkpoint and read_header(self.checkpoint)
         if self._header and not self.training:
             stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
+            template = stored.pop("chat_template", None)
             taken = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
             self.config = self.parser.parse_object(taken, config)
+            if template and config.model.chat_template is True:
+                self.config.model.chat_template = template
 
     def instantiate_classes(self) -> None:
         try:

@@ -35,7 +35,7 @@ def load_processor(source: ModelSource) -> Any:
         processor = loader.from_pretrained(name, trust_remote_code=source.trust_remote_code, **source.processor_options)
     except (OSError, ValueError, ImportError) as error:
         if "torchvision" in str(error).casefold():
-            import_extra("torchvision", "vision")
+            import_extra("torchvision", "torchvision")
         raise RLReasonError(f"Cannot load the tokenizer of '{name}': {' '.join(str(error).split())}") from error
     if source.chat_template:
         processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = source.chat_template

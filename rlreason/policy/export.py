@@ -39,6 +39,7 @@ def export_weights(
     model = load_base(replace(source, quantization=None), held_as, _CPU).float()
     found = _round_to_nf4(model, source, held_as) if source.quantization else fingerprint(model)
     require(found == origin["fingerprint"], f"'{source.name}' is not the model that these weights were trained from.")
+    model.generation_config.eos_token_id = origin.get("stop_ids") or model.generation_config.eos_token_id
     adapter = Adapter(model, source) if source.has_adapter else None
     live = dict(model.named_parameters())
     for name, weight in weights.items():

@@ -80,6 +80,7 @@ class Policy(nn.Module):
             "source": self.source.to_dict(),
             "dtype": str(dtype).removeprefix("torch."),
             "fingerprint": fingerprint(self.model),
+            "stop_ids": encoder.exported_stop_ids,
         }
         if fast_path and device.type == "cpu":
             speed_up_linear_layers(self.model)
@@ -190,7 +191,7 @@ class Policy(nn.Module):
 
     def _probe(self) -> tuple[list[Route], list[Obstacles]]:
         problems = [Problem("What is 2 + 3?")]
-        if self.source.sees_images and self.encoder.uses_template:
+        if self.encoder.takes_images:
             picture = import_extra("PIL.Image", "vision").radial_gradient("L")
             problems.append(replace(problems[0], images=[lambda: picture]))
         words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)

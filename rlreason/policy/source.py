@@ -45,6 +45,7 @@ class ModelSource:
     processor_options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     context_length: int | None = None
+    chat_template: str | None = None  # the text of one that replaces the model's own
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:

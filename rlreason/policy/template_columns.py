@@ -12,7 +12,8 @@ _HOLDS_MAPPINGS = re.compile(r'\s*(?:\[\s*"?)?[{\]]')  # one, or a list of them 
 
 
 def row_variables(problem: Problem) -> dict[str, Any]:
-    cells = {str(name).strip().casefold(): cell for name, cell in problem.columns.items()}
+    names = {str(name).strip().casefold(): name for name in problem.columns}  # long cells are read only on request
+    cells = {name: problem.columns[names[name]] for name in ("chat_template_kwargs", "tools") if name in names}
     where = f"{problem.origin}, field 'chat_template_kwargs'"
     variables = _parsed(cells.get("chat_template_kwargs"), where) or {}
     require(isinstance(variables, dict), f'{where}: give a mapping, such as {{"enable_thinking": false}}.')

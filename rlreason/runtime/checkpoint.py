@@ -89,6 +89,8 @@ def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: boo
         stored["fingerprint"] == live["fingerprint"],
         f"The checkpoint was trained from another model, '{stored['source']['name']}'. Set that as model.name.",
     )
+    if stored["source"].get("chat_template") != live["source"]["chat_template"]:
+        warnings.warn("The checkpoint was trained with another model.chat_template than this run has.", stacklevel=1)
     if resuming:
         optimizer = stored["optimizer"]
         require(

@@ -85,9 +85,10 @@ def _generate(policy: Policy, batch: list[Request], settings: SamplingSettings) 
     )
     try:
         with model_inputs(model, token_ids, torch.zeros_like(real).bool(), first) as inputs:
-            model.generate(**inputs, attention_mask=real.to(model.device), logits_processor=[choose], synced_gpus=False)
+            hooks = {"logits_processor": [choose], "stopping_criteria": policy.encoder.stop_strings.criteria(len(rows))}
+            model.generate(**inputs, **hooks, attention_mask=real.to(model.device), synced_gpus=False)
     finally:
         model.generation_config = own_defaults
     for tokens, logprobs in zip(*(torch.stack(part, dim=1).tolist() for part in zip(*drawn, strict=True)), strict=True):
         end = next((index + 1 for index, token in enumerate(tokens) if token in policy.stop_ids), None)
-        yield Sample(tokens[:end], logprobs[:end], truncated=end is None)
+        yield policy.encoder.cut(Sample(tokens[:end], logprobs[:end], truncated=end is None))

@@ -69,7 +69,7 @@ class Engine:
     def __init__(
         self, policy: Policy, step: DecodingStep, requests: Sequence[Request], settings: SamplingSettings, slots: int
     ) -> None:
-        self.policy, self.step, self.settings, self.stop_ids = policy, step, settings, set(policy.stop_ids)
+        self.policy, self.step, self.settings = policy, step, settings
         self.route = policy.route(requests[0].prompt.images)
         self.samples = [Sample([], [], truncated=True) for _ in requests]
         self.waiting = deque(zip(requests, self.samples, strict=True))
@@ -159,7 +159,7 @@ class Engine:
             for token, logprob in zip(new_tokens, new_logprobs, strict=True):
                 job.sample.token_ids.append(token)
                 job.sample.logprobs.append(logprob)
-                job.sample.truncated = token not in self.stop_ids
+                job.sample.truncated = not self.policy.encoder.ends(job.sample.token_ids)
                 if job.is_finished:
                     job.place.free_seats.append(job.seat)
                     break

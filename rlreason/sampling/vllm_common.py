@@ -21,6 +21,7 @@ Weights = Iterator[tuple[str, Tensor]]
 
 def sampling_params(policy: Policy, settings: SamplingSettings, seed: int) -> dict[str, Any]:
     """Arguments of vLLM's `SamplingParams` for one completion. With `n` above 1, it would derive the seeds itself."""
+    strings = policy.encoder.stop_strings.safe_in_raw_text  # the others are found afterwards
     return {
         "seed": seed,
         "max_tokens": settings.max_new_tokens,
@@ -30,7 +31,10 @@ def sampling_params(policy: Policy, settings: SamplingSettings, seed: int) -> di
         "stop_token_ids": policy.encoder.stop_ids,
         "ignore_eos": True,  # the engine adds no stop tokens of its own
         "logprobs": 0,  # the sampled token's, and no others
-        "detokenize": False,
+        "stop": strings,
+        "detokenize": bool(strings),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
     }
 
 
@@ -48,12 +52,12 @@ def checked_sample(
             f"vLLM read a prompt as other tokens than the trainer ({len(prompt_ids)} against {len(prompt.token_ids)}). "
             "Give vLLM the same image settings, as mm_processor_kwargs, or use the builtin sampler."
         )
-    truncated = not token_ids or token_ids[-1] not in policy.encoder.stop_ids
-    if truncated and len(token_ids) < limit:
+    sample = policy.encoder.cut(Sample(token_ids, logprobs, not token_ids or token_ids[-1] not in policy.stop_ids))
+    if sample.truncated and len(token_ids) < limit:
         raise SamplerError(
             f"vLLM gave up a completion after {len(token_ids)} of {limit} tokens. See its log, and its max_model_len."
         )
-    return Sample(token_ids, logprobs, truncated)
+    return sample
 
 
 def adapter_rank(policy: Policy) -> int:
