@@ -1,4 +1,5 @@
 # Qwen2.5-VL-7B-Instruct on the ten NP-hard picture tasks with DMPO, for eight 80 GB GPUs.
+# It needs the extras `tasks` and `torchvision`.
 advantage: dmpo
 model:
   name: Qwen/Qwen2.5-VL-7B-Instruct

@@ -379,7 +379,7 @@ def test_a_processor_that_needs_torchvision_names_the_extra(weightless):
     folder = weightless(kind="qwen3_5")
     settings = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
-    with pytest.raises(RLReasonError, match=r"needs 'torchvision'.*pip install '\.\[vision\]'"):
+    with pytest.raises(RLReasonError, match=r"needs 'torchvision'.*pip install '\.\[torchvision\]'"):
         encoder(folder)
 
 
