@@ -1,9 +1,13 @@
+import warnings
+
 from torch import Tensor
 
 from rlreason.advantage import AdvantageCallback
 from rlreason.errors import require
 from rlreason.functional import bnpo_advantages, bnpo_weights
 from rlreason.rollout import Rewards
+
+_HEAVY = 50  # the mean weight is about 1 where the fitted density suits the groups
 
 
 class BNPO(AdvantageCallback):
@@ -14,12 +18,13 @@ class BNPO(AdvantageCallback):
     there is nothing to fit and both are 1, which is REINFORCE with baseline. TRL's `loss_type="bnpo"` is unrelated.
 
     Args:
-        max_weight: The cap on `1 / BetaPdf`. With continuous rewards set about 10, or one group can swamp a step.
+        max_weight: The cap on `1 / BetaPdf`. Set about 10 to keep a group far from the rest from swamping a step.
         alpha: A fixed value in place of the fitted one.
         beta: A fixed value in place of the fitted one.
     """
 
     needs_range = True
+    _warned = False
 
     def __init__(self, max_weight: float = 1e6, alpha: float | None = None, beta: float | None = None) -> None:
         positive = all(value is None or value > 0 for value in (max_weight, alpha, beta))
@@ -27,8 +32,22 @@ class BNPO(AdvantageCallback):
         self.max_weight, self.alpha, self.beta = max_weight, alpha, beta
 
     def advantages(self, rewards: Rewards) -> Tensor:
-        return bnpo_advantages(rewards.total, *rewards.total_range, self.max_weight, self.alpha, self.beta)
+        settings = (rewards.total, *rewards.total_range, self.max_weight, self.alpha, self.beta)
+        advantages = bnpo_advantages(*settings)
+        self._warn_if_swamped(advantages, bnpo_weights(*settings)[0])
+        return advantages
 
     def metrics(self, rewards: Rewards) -> dict[str, float]:
         weights, alpha, beta = bnpo_weights(rewards.total, *rewards.total_range, self.max_weight, self.alpha, self.beta)
         return {"bnpo/alpha": alpha, "bnpo/beta": beta, "bnpo/max_weight": weights.max().item()}
+
+    def _warn_if_swamped(self, advantages: Tensor, weights: Tensor) -> None:
+        heavy = weights > _HEAVY
+        share = advantages[heavy].abs().sum() / advantages.abs().sum()
+        if share > 0.5 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"BNPO gives {heavy.sum()} of {len(weights)} groups {share:.2%} of a step's advantage, with weights up "
+                f"to {weights.max():.3g}. Set advantage.max_weight to about 10.",
+                stacklevel=1,
+            )

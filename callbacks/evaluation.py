@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -12,10 +13,12 @@ from lightning.pytorch import Callback, Trainer
 from rlreason.callbacks.sample_log import append_lines, completion_records
 from rlreason.callbacks.training_metrics import log_metrics
 from rlreason.metrics import Estimate, MeanOverProblems, best_of_k, majority_vote
-from rlreason.rewards import Reward
+from rlreason.problem import Completion
+from rlreason.rewards import Reward, Scorer
 from rlreason.rollout import Group
 
 _NOT_SHARES = ("reward/", "length", "distinct_")
+_NAME_IT = "If one of your rewards tells right from wrong, give it `name: correct` and its `range`."
 
 
 class Evaluation(Callback):
@@ -30,10 +33,12 @@ class Evaluation(Callback):
         self.results: dict[str, dict[str, Estimate]] = {}  # of the latest validation, by set and metric
         self._first: dict[str, float] = {}
         self._latest: dict[str, float] = {}
+        self._warned: set[str] = set()
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._metrics: dict[str, dict[str, MeanOverProblems]] = {}
         self._strata: dict[str, int] = {}
+        self._answered: dict[str, bool] = {}  # of the sets that only their gold answers judge
         root = Path(trainer.default_root_dir)
         names = ("validation" if number == 1 else f"validation-{number}" for number in itertools.count(1))
         writes = trainer.state.fn == "validate" and trainer.is_global_zero
@@ -45,7 +50,8 @@ class Evaluation(Callback):
             checker = group.problem.checker
             labels = (checker.category, checker.task) if checker else ("", "")
             stratum = [self._strata.setdefault(label, len(self._strata)) for label in labels]
-            for name, value in self._problem_scores(group, rewards):
+            answers, correct = self._marks(group, pl_module.scorer, batch.set_name)
+            for name, value in self._problem_scores(group, rewards, answers, correct):
                 if name not in metrics:  # every rank sees every problem once, so there is nothing to synchronise
                     metrics[name] = MeanOverProblems(not name.startswith(_NOT_SHARES), sync_on_compute=False)
                 metrics[name].update(value, *(stratum if "quality" in name.split("/")[0] or "success" in name else ()))
@@ -58,6 +64,11 @@ class Evaluation(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.results = {name: {k: m.compute() for k, m in metrics.items()} for name, metrics in self._metrics.items()}
+        for name in [name for name, answered in self._answered.items() if not answered]:
+            self._warn(
+                f"Accuracy on '{name}' is 0, as no completion has an answer where model.answer_marker points. "
+                f"{_NAME_IT}"
+            )
         sets = self.results.values()
         names = dict.fromkeys(name for scores in sets for name in scores)
         logged = {f"val/{name}": fmean(scores[name].mean for scores in sets if name in scores) for name in names}
@@ -86,10 +97,41 @@ class Evaluation(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first = state_dict
 
-    def _problem_scores(self, group: Group, rewards: list[Reward]) -> Iterator[tuple[str, float]]:
-        judgements, count = group.judgements, len(group.judgements)
+    def _marks(self, group: Group, scorer: Scorer, set_name: str) -> tuple[list[Any], list[bool] | None]:
+        """Each completion's answer, and whether it is right: by the task, the reward `correct`, or the gold answer."""
+        problem, judgements = group.problem, group.judgements
         answers = [judgement.answer for judgement in judgements]
-        if (correct := _correct(group, rewards)) is not None:
+        if problem.checker:
+            return answers, [j.verdict is not None and j.verdict.quality >= 1 for j in judgements]
+        if (index := _index_of_correct(scorer.rewards)) is not None:
+            reward, values = scorer.rewards[index], [judgement.rewards[index] for judgement in judgements]
+            if any(value is not None and value > reward.high for value in values):
+                self._warn(
+                    f"The reward '{reward.name}' pays more than {reward.high:g}, which accuracy takes for full marks. "
+                    f"Declare its range: {{function: {reward.source}, name: correct, range: [low, high]}}."
+                )
+            if set(values) != {None}:
+                return answers, [value is not None and value >= reward.high for value in values]
+            return answers, None
+        if problem.answer is None:
+            self._warn(f"'{set_name}' has problems without a gold answer, which get no accuracy. {_NAME_IT}")
+            return answers, None
+        checked = scorer.check_answers(
+            [Completion(problem, text, prefill=group.prompt.prefill) for text in group.texts]
+        )
+        self._answered[set_name] = self._answered.get(set_name, False) or any(j.answer is not None for j in checked)
+        return [j.answer for j in checked], [j.rewards == [1] for j in checked]
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _problem_scores(
+        self, group: Group, rewards: list[Reward], answers: list[Any], correct: list[bool] | None
+    ) -> Iterator[tuple[str, float]]:
+        judgements, count = group.judgements, len(group.judgements)
+        if correct is not None:
             yield "accuracy", fmean(correct)
             if count > 1:
                 yield f"avg@{count}", fmean(correct)
@@ -132,13 +174,10 @@ class Evaluation(Callback):
         print(f"\nThe results and every completion are in {self._folder}")
 
 
-def _correct(group: Group, rewards: list[Reward]) -> list[bool] | None:
-    """An optimal solution for a task; else full marks from `correct` or, without it, from the first reward."""
-    if group.problem.checker:
-        return [judgement.verdict is not None and judgement.verdict.quality >= 1 for judgement in group.judgements]
-    index = next((i for i, reward in enumerate(rewards) if "correct" in (reward.source, reward.name)), 0)
-    values = [judgement.rewards[index] for judgement in group.judgements]
-    return None if set(values) == {None} else [value is not None and value >= rewards[index].high for value in values]
+def _index_of_correct(rewards: list[Reward]) -> int | None:
+    """The reward of that name, or else the built-in one under another name."""
+    named = [index for index, reward in enumerate(rewards) if reward.name == "correct"]
+    return next(iter(named or [index for index, reward in enumerate(rewards) if reward.source == "correct"]), None)
 
 
 def _as_json(estimate: Estimate) -> dict[str, float | None]:

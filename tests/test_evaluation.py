@@ -41,10 +41,10 @@ def test_intervals_are_wilsons_for_yes_or_no_and_students_otherwise(values, expe
     assert metric.compute() == pytest.approx(expected, abs=1e-4)
 
 
-def validate(tiny, folder, sets, texts):
+def validate(tiny, folder, sets, texts, rewards=None):
     completions = [[*tokenizer().encode(text, add_special_tokens=False), EOS] for text in texts]
     module = ReasoningModule(
-        tiny(), sampler=Scripted(completions), max_new_tokens=30, validation=ValidationSampling(len(texts))
+        tiny(), rewards, sampler=Scripted(completions), max_new_tokens=30, validation=ValidationSampling(len(texts))
     )
     data = ProblemData(val={name: write_rows(folder / f"{name}.jsonl", rows) for name, rows in sets.items()})
     trainer = Trainer(accelerator="cpu", default_root_dir=folder, callbacks=[Evaluation()], logger=False)
@@ -97,3 +97,44 @@ def test_task_metrics_average_tasks_within_categories_and_then_categories(tiny, 
         "accuracy": 2 / 3 / 4,
     }
     assert {name: scores[f"val/{name}"] for name in expected} == pytest.approx(expected)
+
+
+def style(completions):
+    return [0.5] * len(completions)
+
+
+def exact(completions):
+    return [2.0 * ("4" in text) for text in completions]
+
+
+def stars(completions):
+    return [5 if "4" in text else 1 for text in completions]
+
+
+FOUR = {"val": [{"prompt": "?", "answer": "4"}]}
+
+
+@pytest.mark.parametrize("rewards", [[style, exact], [exact, style], [stars], ["format"]])
+def test_accuracy_comes_from_the_gold_answers_whatever_the_order_of_the_rewards(tiny, tmp_path, rewards):
+    scores = validate(tiny, tmp_path, FOUR, [r"\boxed{4}", r"\boxed{4.0}", r"\boxed{5}", r"\boxed{14}"], rewards)
+    assert (scores["val/accuracy"], scores["val/majority@4"]) == (0.5, 1)
+
+
+@pytest.mark.parametrize("first", [style, {"function": "correct", "name": "boxed"}])
+def test_accuracy_comes_from_full_marks_of_the_reward_named_correct(tiny, tmp_path, first):
+    named = {"function": stars, "name": "correct", "range": [0, 5]}
+    assert validate(tiny, tmp_path, FOUR, ["4", "5"], [first, named])["val/accuracy"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("sets", "rewards", "notice"),
+    [
+        (FOUR, [style, exact], "no completion has an answer where model.answer_marker points.*name: correct"),
+        (FOUR, [{"function": stars, "name": "correct"}], "pays more than 1.*range"),
+        ({"val": [{"prompt": "?"}]}, [exact], "get no accuracy.*name: correct"),
+    ],
+)
+def test_an_accuracy_that_is_missing_or_in_doubt_is_explained(tiny, tmp_path, sets, rewards, notice):
+    with pytest.warns(UserWarning, match=notice):
+        scores = validate(tiny, tmp_path, sets, ["4", "5"], rewards)
+    assert ("val/accuracy" in scores) == (sets is FOUR)

@@ -15,6 +15,7 @@ _BARE_BOX = re.compile(r"\w+(?=\$)")  # the MATH data set has a few like $\boxed
 _DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*"
 _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}(?:[./][0-9]+)?|(?<![\w.])\.[0-9]+)")
 _PLAIN_NUMBER = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?", re.ASCII)
+_NARROW = str.maketrans("０１２３４５６７８９．／＋－−", "0123456789./+--")
 _THOUSANDS = re.compile(r"\\,|\{,\}|,\\!|[ \u202f]")
 _WRAPPED = re.compile(
     r"\$+([^$]*)\$+|\\\(((?:(?!\\\)).)*)\\\)|\\\[((?:(?!\\\]).)*)\\\]|\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}",
@@ -65,7 +66,7 @@ def final_answer(text: str, marker: str) -> str | None:
     elif marker == "whole":
         found = text
     elif marker == "last_number":
-        number = _last(_NUMBER_IN_TEXT, text)
+        number = _last(_NUMBER_IN_TEXT, text.translate(_NARROW))
         found = number[0] if number else None
     elif re.fullmatch(r"<\w+>", marker):
         _, opened, rest = text.rpartition(marker)
@@ -76,6 +77,15 @@ def final_answer(text: str, marker: str) -> str | None:
         mark = _last(re.compile(word_start + re.escape(marker)), text)
         found = text[mark.end() :].lstrip(" \t\r\n*:").partition("\n")[0] if mark else None
     return tidy(found or "") or None
+
+
+def marked(answer: str, marker: str) -> str:
+    """A completion that gives this answer in the way that the marker asks for."""
+    if marker == "boxed":
+        return rf"\boxed{{{answer}}}"
+    if marker in ("whole", "last_number"):
+        return answer
+    return f"{marker}{answer}</{marker[1:]}" if re.fullmatch(r"<\w+>", marker) else f"{marker} {answer}"
 
 
 def tidy(answer: str) -> str:
@@ -102,7 +112,7 @@ def plain_number(answer: str) -> Decimal | None:
     """The exact value of an integer or decimal such as 025, 27.0, 1,234.5 or 1e-05."""
     if len(answer) > LONGEST_MATHS:
         return None
-    answer = _THOUSANDS.sub(",", answer)
+    answer = _THOUSANDS.sub(",", answer.translate(_NARROW))
     return Decimal(answer.replace(",", "")) if _PLAIN_NUMBER.fullmatch(answer) else None
 
 

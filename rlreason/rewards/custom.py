@@ -12,13 +12,17 @@ import traceback
 import warnings
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from numbers import Real
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from rlreason.errors import RLReasonError, suggestion
 from rlreason.problem import Completion
 from rlreason.rewards.reward import Reward, keywords
+
+_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class Caller:
@@ -40,9 +44,9 @@ class Caller:
     def score(self, reward: Reward, completions: Sequence[Completion]) -> list[float | None]:
         try:
             result = self._call(reward, completions)
-        except Exception as error:
+        except _FAILURES as error:
             culprit = self._find_culprit(reward, completions, error)
-            raise RLReasonError(f"The reward '{reward.name}' raised {_describe(error)}, {culprit}.") from error
+            raise RLReasonError(f"The reward '{reward.name}' raised {describe(error)}, {culprit}.") from error
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(completions):
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
@@ -78,16 +82,20 @@ class Caller:
         rows = {name: [_own_copy(cell) for cell in column] for name, column in arguments.items() if name in from_data}
         result = reward.function(**arguments | rows)
         if inspect.iscoroutine(result):
-            result = asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
+            future = asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid()))
+            try:
+                result = future.result()
+            finally:
+                future.cancel()  # if the wait was interrupted
         return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result
 
-    def _find_culprit(self, reward: Reward, completions: Sequence[Completion], error: Exception) -> str:
+    def _find_culprit(self, reward: Reward, completions: Sequence[Completion], error: BaseException) -> str:
         # Whole groups, because a function may compare the completions of one problem.
         for _, members in itertools.groupby(completions, key=lambda completion: id(completion.problem)):
             group = list(members)
             try:
                 self._call(reward, group)
-            except Exception as again:
+            except _FAILURES as again:
                 if type(again) is type(error):
                     return f"for {group[0].problem.origin}"
         return f"for the batch that starts at {completions[0].problem.origin}, but for no row of it alone"
@@ -106,10 +114,15 @@ def _number(value: Any, reward: Reward, completion: Completion) -> float | None:
     )
 
 
-def _describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The exception and the last line that ran in the file of the user's function."""
-    ours = (__file__, inspect.getfile(Future))  # an async function's exception passes through a Future
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in ours]
+    # An async function's exception passes through a Future and the event loop.
+    ours = (
+        *(f"{Path(file).parent}{os.sep}" for file in (__file__, asyncio.__file__)),
+        inspect.getfile(Future),
+        threading.__file__,
+    )
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     summary = f"{type(error).__name__} ({' '.join(str(error).split()):.200})"
     if not frames:
         return summary
@@ -121,7 +134,13 @@ def _describe(error: Exception) -> str:
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """One loop for each process, as async clients bind to theirs; in a thread, as a notebook already runs one."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before a task can hand them on
+                loop.run_forever()
+
+    threading.Thread(target=serve, daemon=True).start()
     return loop
 
 

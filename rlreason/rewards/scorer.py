@@ -7,16 +7,18 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from rlreason.errors import RLReasonError
-from rlreason.problem import Completion, Judgement, Problem
+from rlreason.problem import Completion, Judgement, Problem, Verdict
 from rlreason.rewards import builtin
-from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, plain_number, tidy
+from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, tidy
 from rlreason.rewards.builtin import Reading
-from rlreason.rewards.custom import Caller
+from rlreason.rewards.custom import Caller, describe
+from rlreason.rewards.golds import check_golds
+from rlreason.rewards.guard import guarded
 from rlreason.rewards.reward import Reward, RewardSetting, resolve_rewards
-from rlreason.rewards.verifier import Verifier
+from rlreason.rewards.verifier import Case, Verifier
 
+_LONGEST_TIMEOUT = 10**8  # seconds; timers overflow on huge values
 _LAZY_ROWS_SEEN = 500  # of each data set that makes its rows on demand
-_GOLD_ANSWERS_PARSED = 200
 
 
 class Scorer:
@@ -28,6 +30,7 @@ class Scorer:
         answer_marker: `boxed`, a text such as `Answer:`, a tag such as `<answer>`, `last_number` or `whole`.
         max_new_tokens: Where the `length` reward reaches 0.
         timeout: Seconds of processor time that Math-Verify may spend on one answer.
+        reward_timeout: Seconds that one call of a user's function may take; None for no limit.
     """
 
     def __init__(
@@ -36,13 +39,20 @@ class Scorer:
         answer_marker: str = "boxed",
         max_new_tokens: int | None = None,
         timeout: float = 5.0,
+        reward_timeout: float | None = 1200.0,
     ) -> None:
         check_marker(answer_marker)
         if not 0 < timeout < math.inf:
             raise RLReasonError(f"The verifier's timeout is {timeout}. Give a number of seconds above 0.")
+        if reward_timeout is not None and not 0 < reward_timeout <= _LONGEST_TIMEOUT:
+            raise RLReasonError(
+                f"reward_timeout is {reward_timeout}. Give seconds above 0 and up to {_LONGEST_TIMEOUT}, "
+                "or null for no limit."
+            )
         self.rewards: list[Reward] = [] if rewards is None else resolve_rewards(rewards)
         self._marker = answer_marker
         self._token_limit = max_new_tokens
+        self._reward_timeout = reward_timeout
         self._verifier = Verifier(timeout)
         self._columns: set[str] = set()
         for reward in self.rewards:
@@ -58,7 +68,7 @@ class Scorer:
         if not rows:
             return
         unchecked = [problem for problem in rows if problem.checker is None]
-        golds = dict.fromkeys(problem.answer for problem in unchecked if problem.answer is not None)
+        has_golds = any(problem.answer is not None for problem in unchecked)
         has_checkers = len(unchecked) < len(rows)
         if not self.rewards:
             names = ["correct"] if unchecked else []
@@ -67,7 +77,7 @@ class Scorer:
         for reward in self.rewards:
             if not reward.built_in:
                 Caller(self._columns).check_parameters(reward)
-            elif reward.function is builtin.correct and not golds:
+            elif reward.function is builtin.correct and not has_golds:
                 raise RLReasonError(
                     f"The reward '{reward.name}' needs gold answers, and the data has none (see {rows[0].origin}). "
                     "Name the answer column, or choose other rewards."
@@ -85,7 +95,8 @@ class Scorer:
                     stacklevel=2,
                 )
             self._verifier.start()
-            self._check_golds(golds)
+            values = (problem.answer for problem in unchecked if problem.answer is not None and not problem.choices)
+            check_golds(dict.fromkeys(values), self._marker, self._verifier)
 
     def score(
         self, completions: Sequence[Completion], *, check_range: bool = False, step: int = 0, max_steps: int = 0
@@ -95,18 +106,23 @@ class Scorer:
             return []
         if not self.rewards:
             self.prepare([[completion.problem for completion in completions]])
-        readings = self._read(completions)
+        readings = self._read(completions, self._verifies)
         caller = Caller(self._columns.union(*(c.problem.columns for c in completions)), step, max_steps)
         table = []
         for reward in self.rewards:
             if reward.built_in:
                 values = [reward.function(reading, **reward.options) for reading in readings]
             else:
-                values = caller.score(reward, completions)
+                with guarded(f"The reward '{reward.name}'", self._reward_timeout):
+                    values = caller.score(reward, completions)
             if check_range and reward.weight:
                 _check_range(reward, values, completions)
             table.append(values)
         return [_judgement(reading, values) for reading, *values in zip(readings, *table, strict=True)]
+
+    def check_answers(self, completions: Sequence[Completion]) -> list[Judgement]:
+        """Judgements with `correct` as their only reward, whether or not it is one of this scorer's."""
+        return [_judgement(reading, [builtin.correct(reading)]) for reading in self._read(completions, verify=True)]
 
     def close(self) -> None:
         """End the workers. They start again when needed."""
@@ -116,33 +132,31 @@ class Scorer:
     def _verifies(self) -> bool:
         return any(reward.function is builtin.correct for reward in self.rewards)
 
-    def _read(self, completions: Sequence[Completion]) -> list[Reading]:
+    def _read(self, completions: Sequence[Completion], verify: bool) -> list[Reading]:
         readings, to_compare = [], []
         for completion in completions:
             problem = completion.problem
             reading = Reading(completion, self._token_limit, after_thinking(completion.text, completion.prefill))
             if problem.checker is not None:
-                reading.verdict = problem.checker.judge(reading.final_text)
+                reading.verdict = self._verdict(problem, reading.final_text)
             else:
                 reading.answer = final_answer(reading.final_text, self._marker)
-            if self._verifies and reading.answer is not None and problem.answer is not None:
-                to_compare.append((reading, (tidy(problem.answer), reading.answer)))
+            if verify and reading.answer is not None and problem.answer is not None:
+                to_compare.append((reading, Case(tidy(problem.answer), reading.answer, tuple(problem.choices))))
             readings.append(reading)
-        comparisons = self._verifier.compare(pair for _, pair in to_compare)
-        for reading, pair in to_compare:
-            reading.comparison = comparisons[pair]
+        comparisons = self._verifier.compare(case for _, case in to_compare)
+        for reading, case in to_compare:
+            reading.comparison = comparisons[case]
         return readings
 
-    def _check_golds(self, golds: Iterable[str]) -> None:
-        others = [gold for gold in golds if plain_number(gold) is None]
-        sample = random.Random(0).sample(others, min(len(others), _GOLD_ANSWERS_PARSED))
-        comparisons = self._verifier.compare((tidy(gold), "0") for gold in sample)
-        if texts := [gold for (gold, _), result in comparisons.items() if result.gold_is_text or result.timed_out]:
-            warnings.warn(
-                f"{len(texts)} of the {len(comparisons)} gold answers checked (plain numbers aside) cannot be read as "
-                f"mathematics and are compared as text, such as {texts[0]!r:.60}.",
-                stacklevel=3,
-            )
+    def _verdict(self, problem: Problem, text: str) -> Verdict:
+        """A task may be a user's code too."""
+        assert problem.checker is not None
+        with guarded(f"The checker of {problem.origin}", self._reward_timeout):
+            try:
+                return problem.checker.judge(text)
+            except SystemExit as error:
+                raise RLReasonError(f"The checker of {problem.origin} raised {describe(error)}.") from error
 
 
 def _rows_to_check(data_set: Sequence[Problem]) -> Sequence[Problem]:

@@ -6,6 +6,7 @@ import json
 import os
 import queue
 import re
+import signal
 import subprocess
 import sys
 import weakref
@@ -14,11 +15,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rlreason.errors import RLReasonError
-from rlreason.rewards.answers import LONGEST_MATHS, answer_key, fold, plain_number
+from rlreason.rewards.answers import LONGEST_MATHS, answer_key, fold, plain_number, tidy
+from rlreason.rewards.choices import Choice, chosen_option, labelled_choice
+from rlreason.rewards.notation import as_text, respell, squeezed, words
 
 _WORKERS = min(4, os.cpu_count() or 1)
+_Pair = tuple[str, str]
+
+
+class Case(NamedTuple):
+    """A tidied gold answer and answer, with the options if the question is multiple choice."""
+
+    gold: str
+    answer: str
+    options: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,8 +60,23 @@ class Verifier:
         for worker in self._workers:
             worker.stop()
 
-    def compare(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Comparison]:
-        """One comparison for each distinct pair of tidied gold answer and answer."""
+    def compare(self, cases: Iterable[Case]) -> dict[Case, Comparison]:
+        """One comparison for each distinct case."""
+        choices = {case: _compare_letters(case) for case in dict.fromkeys(cases)}
+        pairs = {case: found[1] if found else case[:2] for case, found in choices.items()}
+        values = self._compare_values(pair for pair in pairs.values() if pair)
+        results = {}
+        for case, found in choices.items():
+            pair = pairs[case]
+            if found is None:
+                results[case] = values[case[:2]]
+            elif pair is None or values[pair].correct:
+                results[case] = found[0]
+            else:  # a letter with a text that is not its own chooses nothing
+                results[case] = Comparison(False, answer_key(case.answer), timed_out=values[pair].timed_out)
+        return results
+
+    def _compare_values(self, pairs: Iterable[_Pair]) -> dict[_Pair, Comparison]:
         quick = {pair: _compare_here(*pair) for pair in pairs}
         results = {pair: result for pair, result in quick.items() if result}
         if hard := [pair for pair in quick if pair not in results]:
@@ -57,18 +85,19 @@ class Verifier:
                 results.update(zip(hard, threads.map(self._compare_in_worker, hard), strict=True))
         return results
 
-    def _compare_in_worker(self, pair: tuple[str, str]) -> Comparison:
+    def _compare_in_worker(self, pair: _Pair) -> Comparison:
         gold, answer = pair
         worker = self._idle.get()
         try:
             reply = worker.ask(_as_latex(gold), _as_latex(answer))
         finally:
             self._idle.put(worker)
-        same_text = fold(gold) == fold(answer)
         if reply is None:
-            return Comparison(same_text, answer_key(answer), timed_out=not same_text)
+            same_text = squeezed(gold) == squeezed(answer)
+            return Comparison(same_text, answer_key(answer), gold_is_text=same_text, timed_out=not same_text)
         correct, key, gold_is_maths = reply
-        return Comparison(correct or same_text, key or answer_key(answer), gold_is_text=not gold_is_maths)
+        correct = correct or (not gold_is_maths and as_text(respell(gold)) == as_text(respell(answer)))
+        return Comparison(correct, key or answer_key(answer), gold_is_text=not gold_is_maths)
 
     def _make_pool(self) -> None:
         self._pid = os.getpid()
@@ -83,20 +112,36 @@ class Verifier:
             self._make_pool()
 
 
+def _compare_letters(case: Case) -> tuple[Comparison, _Pair | None] | None:
+    """For multiple choice: the result, and two texts that must be equal for it to stand. None for other cases."""
+    gold, answer, options = case
+    if (expected := Choice(gold) if options and len(gold) == 1 and gold.isupper() else labelled_choice(gold)) is None:
+        return None
+    given = chosen_option(answer, options) if options else labelled_choice(answer)
+    if given is None:
+        if expected.text:  # 7, where the gold answer is "C. 7"
+            return Comparison(True, expected.letter), (expected.text, answer)
+        return Comparison(False, answer_key(answer)), None
+    result = Comparison(given.letter == expected.letter, given.letter)
+    text = tidy(options[ord(given.letter) - ord("A")]) if options else expected.text * result.correct
+    return result, (text, given.text) if given.text and (text or options) else None
+
+
 def _compare_here(gold: str, answer: str) -> Comparison | None:
     expected, given = plain_number(gold), plain_number(answer)
     if expected is not None and given is not None:
         return Comparison(expected == given, answer_key(answer))
-    gold_is_text = len(gold) > LONGEST_MATHS or _is_words(gold)
-    if gold_is_text or len(answer) > LONGEST_MATHS:
-        return Comparison(fold(gold) == fold(answer), answer_key(answer), gold_is_text)
+    if max(len(gold), len(answer)) > LONGEST_MATHS:
+        return Comparison(fold(gold) == fold(answer), answer_key(answer), len(gold) > LONGEST_MATHS)
+    if _is_words(text := respell(gold)):
+        given_text = as_text(respell(answer))
+        return Comparison(as_text(text) == given_text, given_text if given is None else answer_key(answer), True)
     return None
 
 
 def _is_words(gold: str) -> bool:
     """As mathematics, a word is a product of its letters, and "dog" would equal "god"."""
-    only_letters = re.fullmatch(r"(?:[^\W\d_]|[\s'.,!?-])+", gold)
-    return bool(only_letters and re.search(r"\w{3}|^\w\w$", gold))
+    return bool(re.fullmatch(r"(?:[^\W\d_]|[\s'.,!?-])+", gold) and words(gold))
 
 
 def _as_latex(answer: str) -> str:
@@ -128,18 +173,21 @@ class _Worker:
             self._end()
 
     def ask(self, gold: str, answer: str) -> tuple[bool, str | None, bool] | None:
-        """The worker's reply, or None if the work killed it."""
-        process = self.start()
-        assert process.stdin and process.stdout
-        self._ready = self._ready or "ready\n" in process.stdout
-        if not self._ready:
+        """The worker's reply, or None if the work killed it. A death that is not the time limit's gets a second try."""
+        for _ in range(2):
+            process = self.start()
+            assert process.stdin and process.stdout
+            self._ready = ready = self._ready or "ready\n" in process.stdout
+            with suppress(BrokenPipeError):
+                print(json.dumps([gold, answer]), file=process.stdin, flush=True)
+            if (reply := process.stdout.readline()).endswith("\n"):
+                return tuple(json.loads(reply))
+            timed_out = process.wait() == -signal.SIGPROF
             self.stop()
+            if timed_out:
+                break
+        if not ready:
             raise RLReasonError("The maths verifier did not start. Check that `import math_verify` works.")
-        with suppress(BrokenPipeError):
-            print(json.dumps([gold, answer]), file=process.stdin, flush=True)
-        if reply := process.stdout.readline():
-            return tuple(json.loads(reply))
-        self.stop()
         self.start()
         return None
 

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import io
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -13,7 +14,7 @@ from typing import Any
 
 from rlreason.errors import RLReasonError, import_extra, suggestion
 from rlreason.problem import Problem, Verdict
-from rlreason.tasks.answers import MAX_ANSWER_CHARACTERS, after_marker
+from rlreason.tasks.answers import MAX_ANSWER_CHARACTERS, after_marker, split_answer
 from rlreason.tasks.checker import INFEASIBLE, INSTRUCTION
 from rlreason.tasks.settings import check_names, choose_level
 
@@ -21,6 +22,7 @@ CURRICULUM_LEVELS = {"easy": 0, "medium": 1, "hard": 2, "bench": 3}
 _RUNS_TEXT = {"eval", "exec", "parse_expr", "sympify"}  # SymPy's parsers call eval
 _EXPRESSION_TASKS = ("countdown", "puzzle24")
 _SAFE_TASKS = (*_EXPRESSION_TASKS, "number_sorting")  # the last evaluates only its own gold answer
+_LAX_TASKS = ("game_of_life_halting", "gsm_symbolic")  # one pays any text; the other any whose first digits are right
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
@@ -37,17 +39,21 @@ class GymChecker:
         if not (text := _answer(completion)):
             return INFEASIBLE
         bare = text.removesuffix(".")
-        return Verdict(True, max(map(self._quality, {text, bare})), solution=" ".join(bare.split()))
+        unwrapped, remarks = split_answer(completion)
+        spellings = {text, bare} if remarks or not unwrapped else {text, bare, unwrapped}
+        quality = max(map(self._quality, spellings))
+        return Verdict(True, quality, solution=" ".join(bare.split()))
 
     def well_formed(self, completion: str) -> bool:
         return bool(_answer(completion))
 
     def _quality(self, text: str) -> float:
         try:
-            return min(1.0, max(0.0, float(self.score(text, self.entry))))
+            score = min(1.0, max(0.0, float(self.score(text, self.entry))))
         except Exception as error:  # some scorers assume a well-formed answer
             warnings.warn(f"{self.task} raised {type(error).__name__} on an answer, which scores 0.", stacklevel=2)
             return 0.0
+        return 0.0 if _says_more(text, str(self.entry.get("answer") or ""), full_marks=score == 1) else score
 
 
 class GymSource:
@@ -71,7 +77,8 @@ class GymSource:
             self.dataset = factory.create_dataset(name, **settings | options | {"seed": 0})
         except (AssertionError, TypeError, ValueError) as error:
             raise RLReasonError(f"{self.task} refuses its level or options ({error}). Change them.") from error
-        self.score = _score_expression if name in _EXPRESSION_TASKS else self.dataset.score_answer
+        own = dict.fromkeys(_EXPRESSION_TASKS, _score_expression) | dict.fromkeys(_LAX_TASKS, _score_exactly)
+        self.score = own.get(name, self.dataset.score_answer)
 
     def sample(self, rng: Random) -> tuple[Any, Any]:
         # An entry is drawn from seed + index, but some tasks bound the index. Their authors read either seed.
@@ -90,6 +97,20 @@ def _answer(completion: str) -> str:
     """Answers such as grids take several lines, so all the rest of the completion counts."""
     text = after_marker(completion).removeprefix("**").strip()
     return text if len(text) <= MAX_ANSWER_CHARACTERS else ""
+
+
+def _says_more(text: str, gold: str, full_marks: bool) -> bool:
+    """Many scorers pay a part for any text that contains the gold answer, such as "Yes No", and a few pay in full."""
+    text, gold = (" ".join(part.replace("$", "").casefold().split()) for part in (text, gold))
+    before, found, after = text.partition(gold or text)
+    if full_marks:  # 1.50 may stand for 1.5, so only a further word or number counts
+        return bool(re.search(r"\w.*[\s,;]$", before) or re.match(r"[\s,;].*\w", after)) and bool(found)
+    return bool(found and before + after)
+
+
+def _score_exactly(text: str, entry: Any) -> float:
+    given, gold = (re.sub(r"^\$|,(?=\d{3})|\.0*$", "", part).casefold() for part in (text, entry["answer"]))
+    return float(given == gold)
 
 
 def _score_expression(text: str, entry: Any) -> float:

@@ -1,0 +1,177 @@
+"""One spelling for each piece of notation. A rewrite here may change how an answer is written, never what it says."""
+
+import re
+import string
+import unicodedata
+from collections.abc import Callable
+
+from rlreason.rewards.answers import fold
+
+# These stand where `\text{` and its `}` stood. They are spaces to everything but units, which are set upright.
+UPRIGHT, UPRIGHT_END = "\t", "\r"
+
+_END = r"(?![a-zA-Z])"
+_INSIDE = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"
+_SIGNS = str.maketrans(
+    {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "√": r"\sqrt ", "∛": r"\sqrt[3]"}
+    | {"π": r"\pi ", "∞": r"\infty ", "ℝ": r"\mathbb{R}", "∅": r"\emptyset ", "º": "°", "⩽": "≤", "⩾": "≥", "’": "'"}
+    | {"⟨": "(", "⟩": ")", "、": ", ", "，": ", ", "∠": r"\angle "}
+)
+_COMMANDS = {
+    name: spelling
+    for spelling, names in {
+        "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle",
+        " ": "quad qquad thinspace",
+        UPRIGHT: "rm",
+        r"\frac": "dfrac tfrac cfrac nicefrac",
+        r"\binom": "dbinom tbinom",
+        r"\emptyset": "varnothing",
+        r"\dots": "ldots cdots",
+        " or ": "lor",
+        " and ": "land",
+        "≤": "le leq leqslant",
+        "≥": "ge geq geqslant",
+        "≠": "ne neq",
+        "∖": "setminus backslash",
+        "|": "mid vert lvert rvert",
+        "°": "degree",
+        **{"<": "lt", ">": "gt", "≈": "approx", "∈": "in", "∪": "cup", "±": "pm", "∓": "mp"},
+        **{"(": "langle", ")": "rangle", r"\{": "lbrace", r"\}": "rbrace", "€": "euro", "£": "pounds"},
+    }.items()
+    for name in names.split()
+}
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SHORT_WORDS = {"am", "an", "as", "at", "be", "do", "go", "he", "hi", "if", "in", "is", "it", "me", "no", "of", "ok"}
+_SHORT_WORDS |= {"on", "or", "so", "to", "up", "us", "we"}
+_TAKES_ARGUMENTS = re.compile(rf"\\(?:frac|binom){_END}|\\sqrt{_END}(?:\[[^]]*\])?|\^(?=\s*[(-])")
+
+_Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+
+def _plain(match: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", match[0])
+
+
+def _digits(match: re.Match[str]) -> str:
+    return re.sub(r"\D", "", match["number"]) if match["number"] else match[0]
+
+
+def _repeating(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    above = int(whole + fixed + period) - int(whole + fixed or 0)
+    return rf"\frac{{{above}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+
+
+def _mixed(match: re.Match[str]) -> str:
+    whole, above, below = filter(None, match.groups())
+    return rf"({whole}+\frac{{{above}}}{{{below}}})" if int(above) < int(below) else match[0]
+
+
+_UNICODE: _Rewrites = [
+    (r"[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda match: f"^{{{_plain(match)}}}"),
+    (r"[₀-₉]+", lambda match: f"_{{{_plain(match)}}}"),
+    (r"[¼-¾⅐-⅞]", lambda match: r"\frac{{{}}}{{{}}}".format(*_plain(match).split("⁄"))),
+]
+_TYPESETTING: _Rewrites = [
+    (r"\\right\.|\\left\.", ""),
+    (r"\\\\|\\([a-zA-Z]+)", lambda match: _COMMANDS.get(match[1], match[0])),
+    (r"(?<![\w.^])(?P<number>[1-9]\d{0,2}(?:(?:,\\! ?|\{,\}|\\[,; ]|[ ~])\d{3})+)(?!\d)", _digits),
+    # Between brackets, a comma with no space after it separates: (1,200) is a point.
+    (r"(?:[(\[]|\\\{)[^ ()]*(?:[)\]]|\\\})|(?<![\d.,^_])(?P<number>[1-9]\d{0,2}(?:,\d{3})+)(?!,?\d)", _digits),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # one dollar sign is money, and two are delimiters
+    (r"(?<!\\)(?:\$|\\[!()\[\]])|^[\"“`]+|[\"”`]+$", ""),
+    (r"(?<!\\)\\[,;: ]|~(?!\s*\d)|(?<=\S)~", " "),
+    *[(rf"\\(?:text(?:rm|normal|it)?|mathrm|mbox)\s*\{{({_INSIDE})\}}", rf"{UPRIGHT}\1{UPRIGHT_END}")] * 2,
+    *[(rf"\\(?:textbf|math(?:bf|it|sf)|boldsymbol|bm|boxed|underline)\s*\{{({_INSIDE})\}}", r" \1 ")] * 2,
+    (r"\^\s*(?:\\circ|°|\{\s*(?:\\circ|°)\s*\})", "°"),
+    (r"\{\s*\}°", "°"),
+    (r"\\%", "%"),
+    (r"\\log_(?:e|\{e\})", r"\\ln "),
+    (rf"\\mu\s*{UPRIGHT} ?(?=[a-zA-Z])", f"{UPRIGHT}μ"),
+    (r"\\\{\s*\\\}", r"\\emptyset"),
+    (r"[(\[]\s*\\begin\{(?:matrix\}|array\}\{\w*\})(.*)\\end\{\w+\}\s*[)\]]", r"\\begin{pmatrix}\1\\end{pmatrix}"),
+]
+_PLAIN_TEXT: _Rewrites = [
+    ("<=", "≤"),
+    (">=", "≥"),
+    (r"\+/-", "±"),
+    (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
+    (r"\*\*|(?<=\s)\.\s*$", ""),
+    (rf"(?<![\\a-zA-Z])(?:(?:sqrt|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?=\s*[(\d_^]| [a-z]\b)|pi{_END})", r"\\\g<0>"),
+    (rf"(?i)(?<![\\a-zA-Z])inf(?:inity)?{_END}", r"\\infty"),
+]
+_NUMERALS: _Rewrites = [
+    (r"(?<!\d)(\d*)\.(\d*)\s*\\(?:overline|bar)\s*\{?((?<=\{)\d+(?=\})|\d)(?:(?<=\d)\})?", _repeating),
+    (r"(?<![\d.^_/])(\d+)(?:\s*\\frac\{(\d+)\}\{(\d+)\}|\s+(\d+)/(\d+)(?![\d.]))", _mixed),
+    (rf"(?i)(?<=[\d)])\s*({'|'.join(_SCALES)}){_END}", lambda match: rf"\cdot 10^{{{_SCALES[match[1].lower()]}}}"),
+]
+
+
+def respell(answer: str) -> str:
+    r"""The answer without its typesetting, as LaTeX with every argument in braces: `2√7` becomes `2\sqrt{7}`."""
+    text = _rewritten(answer, _UNICODE).translate(_SIGNS)
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    return _rewritten(_with_braces(_rewritten(text, _TYPESETTING + _PLAIN_TEXT)), _NUMERALS).strip()
+
+
+def is_word(letters: str) -> bool:
+    """Whether letters are more likely a word than a product of variables, such as `xy`, `mgh` or `abc`."""
+    lower = letters.lower()
+    if not lower.isascii():
+        return len(lower) > 2 or not re.search("[α-ω]", lower)
+    if len(lower) < 3:
+        return lower in _SHORT_WORDS
+    return bool(re.search("[aeiou]" if "x" in lower else "[aeiouy]", lower)) and lower not in string.ascii_lowercase
+
+
+def words(text: str) -> list[str]:
+    """The words of respelt text, leaving out the names of commands and of variables."""
+    bare = re.sub(r"_\{[^{}]*\}|\\(?:begin|end|operatorname)\{\w*\}|\\[a-zA-Z]+", " ", text)
+    return [letters for letters in re.findall(r"[^\W\d_]+", bare) if is_word(letters)]
+
+
+def squeezed(text: str) -> str:
+    """Respelt text without the spaces and braces that say nothing."""
+    text = re.sub(r"(?<=[a-zA-Z^_])\{(\w)\}(?![\w{])", r" \1", text)
+    return re.sub(r"(?<!\w) | (?!\w)|(?<=\d) (?=\D)|(?<=\D) (?=\d)", "", " ".join(text.split()))
+
+
+def as_text(text: str) -> str:
+    """What is compared of respelt text that has no value. Case counts in formulas, and not in words."""
+    is_formula = re.search(r"[\\^_=+<>≤≥≠]", text) or (re.fullmatch(r"[\w\s.,:()/*-]*", text) and not words(text))
+    return squeezed(text) if is_formula else fold(squeezed(text))
+
+
+def closing(text: str, start: int) -> int | None:
+    """Where the bracket at `start` closes. Any kind closes any other, as in `[0, 1)`."""
+    depth = 0
+    for index in range(start, len(text)):
+        depth += (text[index] in "([{") - (text[index] in ")]}")
+        if depth == 0:
+            return index
+    return None
+
+
+def _rewritten(text: str, rewrites: _Rewrites) -> str:
+    for pattern, replacement in rewrites:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _with_braces(text: str) -> str:
+    r"""`\frac12` takes a digit for each argument, as in TeX. `\sqrt 12` and `2^-10` take the number, as people do."""
+    for command in reversed(list(_TAKES_ARGUMENTS.finditer(text))):
+        takes_two = command[0] in (r"\frac", r"\binom")
+        token = rf"\\(?:sqrt|frac)(?:\{{{_INSIDE}\}})+|\\[a-zA-Z]+|" + (
+            r"\w" if takes_two else r"-?(?:[\d.]+|[a-zA-Z])"
+        )
+        arguments, rest = "", text[command.end() :]
+        for _ in range(1 + takes_two):
+            rest = rest.lstrip()
+            if rest.startswith(("{", "(")) and (end := closing(rest, 0)) and rest[0] + rest[end] in ("{}", "()"):
+                arguments, rest = f"{arguments}{{{rest[1:end].strip()}}}", rest[end + 1 :]
+            elif bare := re.match(token, rest):
+                arguments, rest = f"{arguments}{{{bare[0]}}}", rest[bare.end() :]
+        text = text[: command.end()] + arguments + rest
+    return text

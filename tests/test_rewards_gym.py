@@ -1,0 +1,22 @@
+import pytest
+
+from rlreason.tasks import generate_problems
+
+pytest.importorskip("reasoning_gym")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["syllogism", "leg_counting", "gsm_symbolic", "game_of_life_halting", "fraction_simplification", "word_sorting"],
+)
+def test_a_hedge_earns_nothing(name):
+    for problem in generate_problems(f"gym:{name}", split="val", size=3):
+        gold = problem.columns["answer"]
+        right = [gold, f"**{gold}**."]
+        hedges = [f"{gold} No", f"{gold} or 7", f"{gold}, True", f"7 {gold}", f"{gold}\n7", f"-{gold}"]
+        assert [problem.checker.judge(f"Answer: {text}").quality for text in right + hedges] == [1] * 2 + [0] * 6
+
+
+def test_partial_credit_for_a_partly_right_grid_stays():
+    problem = generate_problems("gym:mini_sudoku", split="val")[0]
+    assert problem.checker.judge(f"Answer:\n0{problem.columns['answer'][1:]}").quality == 15 / 16

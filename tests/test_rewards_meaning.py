@@ -1,0 +1,180 @@
+"""What `correct` may overlook, and what it may not. The expected values are model-labelled."""
+
+import json
+import random
+import re
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from rlreason.problem import Completion, Problem
+from rlreason.rewards import Scorer
+
+
+def table(text):
+    """Lines of `gold :: answer ¦ answer`."""
+    rows = (line.strip().split(" :: ") for line in text.strip().splitlines())
+    return [(gold, answer) for gold, answers in rows for answer in answers.split(" ¦ ")]
+
+
+RIGHT, WRONG = (table((Path(__file__).parent / f"answers_{kind}.txt").read_text()) for kind in ("right", "wrong"))
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    with closing(Scorer(["correct"])) as scorer:
+        yield scorer
+
+
+def judged(scorer, pairs, choices=()):
+    return scorer.score([Completion(Problem("q", g, choices=choices), rf"So \boxed{{{a}}}") for g, a in pairs])
+
+
+def paid(scorer, pairs, choices=()):
+    return [pair for pair, j in zip(pairs, judged(scorer, pairs, choices), strict=True) if j.rewards == [1]]
+
+
+def refused(scorer, pairs, choices=()):
+    accepted = paid(scorer, pairs, choices)
+    return [pair for pair in pairs if pair not in accepted]
+
+
+def test_another_spelling_is_paid(scorer):
+    assert refused(scorer, RIGHT) == []
+
+
+def test_another_meaning_is_not_paid(scorer):
+    assert paid(scorer, WRONG) == []
+
+
+def random_answer(rng):
+    """A gold answer with a value that is not 0, and another way to write it."""
+    a, b, c = rng.sample(range(2, 40), 3)
+    x, y = rng.sample("abcdghklmnprstuvwxyz", 2)
+    return rng.choice(
+        [
+            (f"{a}", f"{x} = {a}"),
+            (f"{a}", rf"{a}\text{{ cm}}"),
+            (f"{a}.5", rf"{a}\frac12"),
+            (rf"\frac{{{a}}}{{{b}}}", f"{a}/{b}"),
+            (rf"{a}\sqrt{{{b}}}", f"{a}√{b}"),
+            (rf"{a}\pi", f"{a}π"),
+            (f"{a}+{b}i", rf"{b}\mathrm{{i}}+{a}"),
+            (rf"{a}\mathrm{{e}}^{{{b}}}", f"{a}e^{{{b}}}"),
+            (f"{a}{x}+{b}", f"{b}+{a}{x}"),
+            (f"{a}{x}^2-{b}{y}", f"-{b}{y}+{a}{x}²"),
+            (f"{x}{y}", rf"{y}\cdot {x}") if {x, y}.isdisjoint("au") else (x, rf"1\cdot {x}"),
+            (f"({a},{b},{c})", rf"\left({a}, {b}, {c}\right)"),
+            (f"{a}, {b}", rf"{b}\text{{ and }}{a}"),
+            (rf"({a},\infty)", f"{x} > {a}"),
+            (f"{y}={a}{x}+{b}", f"{y}-{b}={a}{x}"),
+        ]
+    )
+
+
+def changed(answer, rng):
+    """One of each kind of change to the meaning."""
+    *_, number = [None, *re.finditer(r"(?<![\w^.])\d+", answer)]
+    start, factor, other = number.start() if number else 0, rng.randint(2, 9), rng.randint(41, 99)
+    yield answer[:start] + rng.choice([rf"{factor}\cdot ", f"({factor})(1)", rf"\sqrt{{{factor}}}\,"]) + answer[start:]
+    yield answer[:start] + "-" + answer[start:]
+    symbols = [*"cdghlmstxK", r"\pi", r"\mathrm{i}", r"\mathrm{e}", r"\text{ million}", r"\text{ squared}", "^3", "_7"]
+    yield answer + rng.choice(["", " ", r"\,"]) + rng.choice(symbols)
+    if letters := list(re.finditer(r"(?<![a-z\\])[a-z](?![a-z]| [=>])", answer)):
+        at = rng.choice(letters).start()
+        yield answer[:at] + answer[at].upper() + answer[at + 1 :]
+    joint = rng.choice(
+        [", ", "; ", " or ", r"\text{ OR }", r"\text{ and }", r"\text{ maybe }", "=", r"\approx ", r"\quad "]
+    )
+    yield rng.choice([f"{answer}{joint}{other}", f"{other}{joint}{answer}", rf"{answer}\text{{ (or {other})}}"])
+
+
+def test_no_change_of_a_right_answers_meaning_is_paid(scorer):
+    rng = random.Random(0)
+    right = [random_answer(rng) for _ in range(100)]
+    assert refused(scorer, right) == []
+    wrong = [(gold, change) for gold, answer in right for change in changed(rng.choice([gold, answer]), rng)]
+    assert len(wrong) > 400
+    assert paid(scorer, wrong) == []
+
+
+def test_the_shared_cases_get_their_expected_values(scorer, shared_data):
+    rows = list(map(json.loads, (shared_data.parent / "answer-cases.jsonl").read_text().splitlines()))
+    judgements = scorer.score([Completion(Problem("q", row["answer"]), row["completion"]) for row in rows])
+    assert [j.rewards[0] for j in judgements] == [row["expected"] for row in rows]
+
+
+def test_full_width_digits_are_the_last_number():
+    completions = [Completion(Problem("q", "42"), text) for text in ("3 个, 共４２", "42 或４３", "−42")]
+    assert [j.rewards for j in Scorer(["correct"], "last_number").score(completions)] == [[1], [0], [0]]
+
+
+ANIMALS = ("trout", "otter", "A and B", "C. elegans")
+
+
+@pytest.mark.parametrize(
+    ("choices", "right", "wrong"),
+    [
+        (
+            ANIMALS,
+            r"B :: B ¦ (B) ¦ B. ¦ B) ¦ [B] ¦ b ¦ Ｂ ¦ \text{B} ¦ \textbf{(B)} ¦ **B** ¦ B. otter ¦ "
+            r"B: Otter ¦ B (otter) ¦ "
+            r"\text{(B) otter} ¦ \textbf{(B)}\ \text{otter} ¦ B - otter ¦ Option B ¦ otter ¦ \text{Otter}",
+            r"B :: A ¦ E ¦ 1 ¦ 2 ¦ AB ¦ BB ¦ A, B ¦ B, A ¦ B or C ¦ B/C ¦ (B)(C) ¦ B. C ¦ "
+            r"B. trout ¦ A. otter ¦ not B ¦ B? ¦ A=B ¦ B is wrong ¦ -B ¦ "
+            r"B\text{ or maybe A} ¦ B. otter or trout ¦ otter, trout ¦ B. otter C. trout ¦ B. seal",
+        ),
+        (ANIMALS, "C :: C ¦ A and B ¦ C. A and B", "C :: A ¦ C. elegans ¦ A or B"),
+        (ANIMALS, "D :: C. elegans ¦ (D) C. elegans", "A :: A and B"),
+        (
+            (r"$\frac{1}{2}$", "12 km", "12 cm", "3"),
+            r"A :: A. 0.5 ¦ (A)\ 1/2 ¦ \dfrac12",
+            "A :: A. 3 ¦ A. 1/3 ¦ D. 1/2 ¦ A. 0.5 or 3",
+        ),
+        (("1/2", "12 km", "12 cm", "3"), r"B :: B. 12 ¦ 12\text{ km}", r"B :: 12 ¦ B. 12 cm ¦ B. 12\text{ m}"),
+        (("B", "A", "3R", "3r"), "A :: A ¦ A. B", "A :: B ¦ B. A"),
+        (("B", "A", "3R", "3r"), "C :: 3R", "C :: 3r ¦ C. 3r"),
+        (("same", "same"), "A :: A. same", "A :: same ¦ B. same"),
+    ],
+)
+def test_multiple_choice_pays_one_letter_or_its_own_text(scorer, choices, right, wrong):
+    assert refused(scorer, table(right), choices) == []
+    assert paid(scorer, table(wrong), choices) == []
+
+
+def test_spellings_of_one_choice_vote_together(scorer):
+    answers = [j.answer for j in judged(scorer, table("B :: B ¦ otter ¦ (A) ¦ A. trout ¦ B. seal"), ANIMALS)]
+    assert answers[:4] == ["B", "B", "A", "A"]
+    assert answers[4] not in ("A", "B")
+
+
+@pytest.mark.parametrize(
+    ("marker", "golds", "notice"),
+    [
+        (
+            "boxed",
+            ["1/2", r"\frac{1}{3", "x", "y"],
+            r"1 of the 4 .*25.0%.* do not match themselves, such as '..frac\{1\}\{3'",
+        ),
+        ("last_number", ["1/2", r"\frac{1}{3}"], r"1 of the 2 .*50.0%.* do not match themselves"),
+        ("Answer:", ["x", "1\n2"], "1 of the 2 .* do not match themselves"),
+        ("boxed", ["3,1,2", "x", "1,2,3", "y"], "1 of the 4 .*25.0%.* not told apart.*'1,2,3' is paid for '3,1,2'"),
+        (
+            "boxed",
+            ["12,5", "1.234,5", "1 234,5", "1,200", "3, 4"],
+            "3 gold answers, such as '12,5', may have decimal commas",
+        ),
+    ],
+)
+def test_gold_answers_in_trouble_are_counted(marker, golds, notice):
+    with closing(Scorer(["correct"], marker)) as scorer, pytest.warns(UserWarning) as notices:
+        scorer.prepare([[Problem("q", gold) for gold in golds]])
+    assert len([found for found in notices if re.search(notice, str(found.message))]) == 1
+
+
+def test_sound_gold_answers_get_no_notice(scorer):
+    golds = [r"\frac12", r"\dfrac{1}{2}", r"\frac21", "(1,2)", "(2,1)", "x+1", "1+x", r"5\text{ cm}", "A", "1,200", "7"]
+    with warnings.catch_warnings(action="error"):
+        scorer.prepare([[Problem("q", gold) for gold in golds]])
