@@ -82,9 +82,9 @@ class Evaluation(Callback):
         self._latest = {name: logged[name] for name in ("val/accuracy", "val/quality") if name in logged}
         if trainer.global_step == 0:
             self._first = self._latest
-        pl_module.print(
-            f"step {trainer.global_step}:", *(f"{name} {value:.1%}" for name, value in self._latest.items())
-        )
+        shown = [f"{name} {value:.1%}" for name, value in self._latest.items()]
+        rewards = [f"{name} {value:.3g}" for name, value in logged.items() if name.startswith("val/reward/")]
+        pl_module.print(f"step {trainer.global_step}:", *shown or rewards)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         for name, before in self._first.items():

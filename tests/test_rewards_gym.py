@@ -19,4 +19,5 @@ def test_a_hedge_earns_nothing(name):
 
 def test_partial_credit_for_a_partly_right_grid_stays():
     problem = generate_problems("gym:mini_sudoku", split="val")[0]
-    assert problem.checker.judge(f"Answer:\n0{problem.columns['answer'][1:]}").quality == 15 / 16
+    gold = problem.columns["answer"]
+    assert problem.checker.judge(f"Answer:\n{int(gold[0]) % 4 + 1}{gold[1:]}").quality == 0.9 * 15 / 16

@@ -4,7 +4,7 @@ import json
 import random
 import re
 import warnings
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -164,12 +164,13 @@ def test_spellings_of_one_choice_vote_together(scorer):
         (
             "boxed",
             ["12,5", "1.234,5", "1 234,5", "1,200", "3, 4"],
-            "3 gold answers, such as '12,5', may have decimal commas",
+            "3 of the gold answers may have decimal commas, such as '12,5'",
         ),
     ],
 )
-def test_gold_answers_in_trouble_are_counted(marker, golds, notice):
-    with closing(Scorer(["correct"], marker)) as scorer, pytest.warns(UserWarning) as notices:
+def test_gold_answers_in_trouble_are_counted(scorer, marker, golds, notice):
+    chosen = nullcontext(scorer) if marker == "boxed" else closing(Scorer(["correct"], marker))
+    with chosen as scorer, pytest.warns(UserWarning) as notices:
         scorer.prepare([[Problem("q", gold) for gold in golds]])
     assert len([found for found in notices if re.search(notice, str(found.message))]) == 1
 

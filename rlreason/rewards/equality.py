@@ -163,6 +163,7 @@ def _same_groups(gold: Group, answer: Group) -> bool:
         return (_in_any_order if gold.kind == "∪" else _in_order)(gold.items, answer.items)
     if gold.kind == "()" and answer.kind in (",", "and"):
         is_bare = answer.kind == "," and not any(isinstance(item, Chain) for item in answer.items)
+        is_bare = is_bare and region(gold) is None  # -2, 1 is not the interval (-2, 1)
         return (is_bare or bool(unknowns(answer))) and _in_order(gold.items, _coordinates(answer))
     is_point = gold.kind in (",", "and") and answer.kind == "()" and _differ(unknowns(gold))
     return is_point and _in_order(_coordinates(gold), answer.items)

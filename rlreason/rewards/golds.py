@@ -10,18 +10,18 @@ from rlreason.rewards.answers import final_answer, marked, plain_number, tidy
 from rlreason.rewards.verifier import Case, Verifier
 
 _MOST_CHECKED = 200
-_DECIMAL_COMMA = re.compile(r"[+-]?(?:\d{1,3}(?:[.\s']\d{3})+|\d+),\d+(?:\s*[^\d\s,][^\d,]*)?")
+_DECIMAL_COMMA = re.compile(
+    r"[+-]?(?![1-9]\d{0,2},\d{3}(?!\d))(?:\d{1,3}(?:[.\s']\d{3})+|\d+),\d+(?:\s*[^\d\s,][^\d,]*)?"
+)
 
 
 def check_golds(golds: Iterable[str], marker: str, verifier: Verifier) -> None:
     """Warn of each kind of trouble among distinct gold answers. The verifier sees only a sample of them."""
     others = [gold for gold in golds if plain_number(gold) is None]
-    if commas := [
-        gold for gold in others if _DECIMAL_COMMA.fullmatch(gold) and not re.match(r"-?[1-9]\d{0,2},\d{3}(?!\d)", gold)
-    ]:
+    if commas := [gold for gold in others if _DECIMAL_COMMA.fullmatch(gold)]:
         warnings.warn(
-            f"{len(commas)} gold answers, such as {commas[0]!r:.60}, may have decimal commas, but are read as lists. "
-            "If they are numbers, write them with a decimal point.",
+            f"{len(commas)} of the gold answers may have decimal commas, such as {commas[0]!r:.60}, which is read as "
+            "a list. Write numbers with a decimal point.",
             stacklevel=3,
         )
     # Answers of the same characters end up side by side, and those are the ones that could be confused.

@@ -62,8 +62,8 @@ def split_unit(text: str) -> tuple[str, str]:
         return ordinal[1], "th"
     for end in _VALUE_ENDS.finditer(text, max(0, len(text) - _LONGEST)):
         value, rest = text[: end.end()], text[end.end() :]
-        if unit := _unit(value, rest):
-            return value, unit
+        if trailing := _unit(value, rest):
+            return value, trailing
     return text, ""
 
 
@@ -96,6 +96,8 @@ def _unit(value: str, text: str) -> str | None:
 def _starts_as_unit(value: str, text: str, tokens: list[str]) -> bool:
     """Outside `\\text`, `2m`, `2 m` and `2mg` are products, and `2 mg`, `2 m/s`, `2cm` and `2 metres` are measures."""
     first = tokens[0]
+    if re.fullmatch("[a-zA-Z]", first) and _LONE_LETTER.search(value):
+        return False  # among variables, an upright letter may be one more
     if UPRIGHT in text.partition(first)[0] or first in _NEVER_VARIABLES or not first.isascii():
         return True
     if len(first) > 3 and is_word(first):

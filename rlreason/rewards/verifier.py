@@ -92,11 +92,11 @@ class Verifier:
             reply = worker.ask(_as_latex(gold), _as_latex(answer))
         finally:
             self._idle.put(worker)
+        same_text = squeezed(gold) == squeezed(answer)
         if reply is None:
-            same_text = squeezed(gold) == squeezed(answer)
             return Comparison(same_text, answer_key(answer), gold_is_text=same_text, timed_out=not same_text)
         correct, key, gold_is_maths = reply
-        correct = correct or (not gold_is_maths and as_text(respell(gold)) == as_text(respell(answer)))
+        correct = correct or same_text or (not gold_is_maths and as_text(respell(gold)) == as_text(respell(answer)))
         return Comparison(correct, key or answer_key(answer), gold_is_text=not gold_is_maths)
 
     def _make_pool(self) -> None:
@@ -115,7 +115,8 @@ class Verifier:
 def _compare_letters(case: Case) -> tuple[Comparison, _Pair | None] | None:
     """For multiple choice: the result, and two texts that must be equal for it to stand. None for other cases."""
     gold, answer, options = case
-    if (expected := Choice(gold) if options and len(gold) == 1 and gold.isupper() else labelled_choice(gold)) is None:
+    expected = Choice(gold) if options and len(gold) == 1 and gold.isupper() else labelled_choice(gold)
+    if expected is None:
         return None
     given = chosen_option(answer, options) if options else labelled_choice(answer)
     if given is None:
@@ -123,8 +124,9 @@ def _compare_letters(case: Case) -> tuple[Comparison, _Pair | None] | None:
             return Comparison(True, expected.letter), (expected.text, answer)
         return Comparison(False, answer_key(answer)), None
     result = Comparison(given.letter == expected.letter, given.letter)
-    text = tidy(options[ord(given.letter) - ord("A")]) if options else expected.text * result.correct
-    return result, (text, given.text) if given.text and (text or options) else None
+    if given.text and options:
+        return result, (tidy(options[ord(given.letter) - ord("A")]), given.text)
+    return result, (expected.text, given.text) if given.text and expected.text and result.correct else None
 
 
 def _compare_here(gold: str, answer: str) -> Comparison | None:

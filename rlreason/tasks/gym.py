@@ -102,10 +102,12 @@ def _answer(completion: str) -> str:
 def _says_more(text: str, gold: str, full_marks: bool) -> bool:
     """Many scorers pay a part for any text that contains the gold answer, such as "Yes No", and a few pay in full."""
     text, gold = (" ".join(part.replace("$", "").casefold().split()) for part in (text, gold))
-    before, found, after = text.partition(gold or text)
+    if not gold or gold not in text:
+        return False
+    before, _, after = text.partition(gold)
     if full_marks:  # 1.50 may stand for 1.5, so only a further word or number counts
-        return bool(re.search(r"\w.*[\s,;]$", before) or re.match(r"[\s,;].*\w", after)) and bool(found)
-    return bool(found and before + after)
+        return bool(re.search(r"\w.*[\s,;]$", before) or re.match(r"[\s,;].*\w", after))
+    return bool(before + after)
 
 
 def _score_exactly(text: str, entry: Any) -> float:
