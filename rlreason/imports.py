@@ -1,10 +1,13 @@
 """Finding a user's reward, task or estimator from its name in a setting."""
 
+import ast
+import contextlib
 import importlib.util
 import logging
 import pkgutil
 import sys
 import zlib
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,10 +19,11 @@ def import_object(reference: str) -> Any:
     """The object named by `file.py:name`, `package.module:name` or `package.module.name`."""
     location, _, name = reference.rpartition(":" if ":" in reference else ".")
     try:
-        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+        with contextlib.chdir(Path.cwd()):  # wherever the module goes, the run's relative paths stay valid
+            module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     except RLReasonError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RLReasonError(
             f"Cannot import '{reference}' ({type(error).__name__}: {error}). "
             "Write it as file.py:name or package.module:name, and check that the file runs."
@@ -44,20 +48,42 @@ def import_bitsandbytes() -> None:
 def _import_module(name: str) -> Any:
     # A console script, unlike `python -m`, does not look in the working folder.
     _search_last(Path.cwd())
-    return pkgutil.resolve_name(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there but lacks a dependency, which resolve_name would call a missing attribute
+    return pkgutil.resolve_name(name)  # such as package.module.Class
 
 
 def _import_file(path: Path) -> ModuleType:
     file = path.expanduser().resolve()
     if not file.is_file():
         raise RLReasonError(f"There is no file '{path}' (looked for {file}). Check the path.")
-    name = f"{file.stem}_{zlib.crc32(bytes(file)):08x}"  # a file called math.py must not replace that module
+    _search_last(file.parent)  # so that the file can import its neighbours
+    nodes = ast.walk(ast.parse(file.read_bytes(), file))
+    if not (levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)):
+        return _loaded(file)
+    root = file.parents[levels - 1]  # relative imports need the packages around the file
+    while root != root.parent and (root.parent / "__init__.py").is_file():
+        root = root.parent
+    _search_last(root.parent)
+    inside = [part for part in file.relative_to(root).with_suffix("").parts if part != "__init__"]
+    return importlib.import_module(".".join([_loaded(root).__name__, *inside]))
+
+
+def _loaded(path: Path) -> ModuleType:
+    """A file as a module, or a folder as a package."""
+    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # a file called math.py must not replace that module
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        _search_last(file.parent)  # so that the file can import its neighbours
+        source = path / "__init__.py" if path.is_dir() else path
+        spec = importlib.util.spec_from_file_location(name, source) if source.is_file() else ModuleSpec(name, None)
+        assert spec
+        if path.is_dir():
+            spec.submodule_search_locations = [str(path)]
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
+            assert spec.loader
             spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]

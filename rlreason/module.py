@@ -33,6 +33,7 @@ class ReasoningModule(Lifecycle):
         answer_marker: Where the final answer is: `boxed`, after a text such as `Answer:`, in a tag such as `<answer>`,
             the `last_number`, or the `whole` completion.
         verifier_timeout: The seconds that `correct` may spend on one answer.
+        reward_timeout: The seconds that one call of your own reward may take before the run stops; null for no limit.
         group_size: Completions sampled for each prompt.
         max_new_tokens: The longest completion.
         context_length: Allow prompts and completions this long together, in place of the limit the model declares.
@@ -76,6 +77,7 @@ class ReasoningModule(Lifecycle):
         answer_marker: str = "boxed",
         *,
         verifier_timeout: float = 5.0,
+        reward_timeout: float | None = 1200.0,
         group_size: int = 8,
         max_new_tokens: int = 512,
         context_length: int | None = None,
@@ -127,7 +129,7 @@ class ReasoningModule(Lifecycle):
             stop_strings=stop_strings or [],
             answer_marker=answer_marker,
         )
-        self.scorer = Scorer(rewards, answer_marker, max_new_tokens, verifier_timeout)
+        self.scorer = Scorer(rewards, answer_marker, max_new_tokens, verifier_timeout, reward_timeout)
         self.sampler = sampler or BuiltinSampler()
         self.sampling = SamplingSettings(group_size, max_new_tokens, temperature)
         self.validation = validation.settings(self.sampling)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from support import write_rows
 
 from rlreason.commands.check import inspect
 from rlreason.data import load_problems
@@ -458,3 +459,10 @@ def test_a_temporary_folder_that_cannot_be_written_is_named(load, tmp_path, monk
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(RLReasonError, match="TMPDIR"):
         load(traced(1))
+
+
+def test_a_users_reward_gets_the_gold_answer_that_stands_in_for_an_empty_column(tmp_path):
+    problems = load_problems(write_rows(tmp_path / "rows.jsonl", [{"question": "2+2?", "answer": None, "label": "4"}]))
+    scorer = Scorer([{"function": lambda answer: [float(gold) for gold in answer], "name": "gold"}])
+    scorer.prepare([problems])
+    assert scorer.score([Completion(problems[0], "")])[0].rewards == [4.0]

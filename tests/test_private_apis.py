@@ -161,6 +161,13 @@ def test_pefts_layers_obey_their_switches(tiny):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@used_by("rlreason/rewards/expressions.py", "latex2sympy2_extended", "_Latex2Sympy")
+def test_the_latex_parser_reads_numerals_and_products_through_the_methods_that_we_replace():
+    from rlreason.rewards.expressions import value_of
+
+    assert str(value_of("2(3) + 0.1")) == "61/10"
+
+
 @used_by("rlreason/policy/cpu_linear.py", "torch", "_linear_pointwise", "_reorder_linear_weight")
 def test_torch_multiplies_through_onednn():
     inputs, weight = torch.arange(24.0).view(2, 3, 4), torch.arange(20.0).view(5, 4)

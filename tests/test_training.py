@@ -96,7 +96,7 @@ def test_epochs_are_passes_over_the_prompts(tiny, tmp_path, limits, steps):
 
 def test_early_stopping_can_watch_a_validation_metric(tiny, tmp_path):
     run = logged_fit(
-        tiny(), tmp_path, [EarlyStopping("val/accuracy", mode="max", patience=1)], steps=50, learning_rate=0
+        tiny(), tmp_path, [EarlyStopping("val/reward/scattered", mode="max", patience=1)], steps=50, learning_rate=0
     )
     assert run.validated_at == [0, 2, 4]
 

@@ -89,6 +89,7 @@ def score(options: list[str]) -> None:
     )
     parser.add_argument("--model.answer_marker", type=str, default="boxed", help="as in fit")
     parser.add_argument("--model.verifier_timeout", type=float, default=5.0, help="as in fit")
+    parser.add_argument("--model.reward_timeout", type=float | None, default=1200.0, help="as in fit")
     settings = _parse(parser, options)
     rewards = settings.model.rewards
     if (
@@ -97,7 +98,8 @@ def score(options: list[str]) -> None:
     ):
         warnings.warn("The reward 'length' counts tokens, and a file has only text, so it is left out.", stacklevel=1)
         rewards = others
-    scorer = Scorer(rewards, settings.model.answer_marker, timeout=settings.model.verifier_timeout)
+    model = settings.model
+    scorer = Scorer(rewards, model.answer_marker, timeout=model.verifier_timeout, reward_timeout=model.reward_timeout)
     problems = _problems(settings, require_prompt=False)
     completions = [Completion(problem, _completion(problem)) for problem in problems]
     table = []

@@ -61,7 +61,7 @@ class Caller:
         columns = {name: [problem.columns.get(name) for problem in problems] for name in self._columns}
         return {
             **{name: column for name, column in columns.items() if name not in ("prompt", "completion")},
-            "answer": [problem.columns.get("answer", problem.answer) for problem in problems],
+            "answer": [p.answer if p.columns.get("answer") is None else p.columns["answer"] for p in problems],
             "prompts": [problem.prompt for problem in problems],
             "completions": [
                 c.text if isinstance(c.problem.prompt, str) else [{"role": "assistant", "content": c.text}]
