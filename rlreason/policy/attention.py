@@ -128,9 +128,7 @@ def _own_eager_attention(module: Any, *arguments: Any, **options: Any) -> Any:
     return sys.modules[type(module).__module__].eager_attention_forward(module, *arguments, **options)
 
 
-for _own, _ordinary, _mask in [
-    ("sdpa", sdpa_attention_forward, sdpa_mask),
-    ("eager", _own_eager_attention, eager_mask),
-]:
-    AttentionInterface.register(IMPLEMENTATIONS[_own], partial(_attention, _ordinary))
-    AttentionMaskInterface.register(IMPLEMENTATIONS[_own], _mask)
+AttentionInterface.register(IMPLEMENTATIONS["sdpa"], partial(_attention, sdpa_attention_forward))
+AttentionMaskInterface.register(IMPLEMENTATIONS["sdpa"], sdpa_mask)
+AttentionInterface.register(IMPLEMENTATIONS["eager"], partial(_attention, _own_eager_attention))
+AttentionMaskInterface.register(IMPLEMENTATIONS["eager"], eager_mask)

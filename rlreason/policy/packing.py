@@ -42,7 +42,7 @@ class PackedGroups:
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
         """Each group is the length of its prompt and the lengths of its completions."""
-        self._device, self._segments = device, []
+        self._device, self._segments = device, list[_Segment]()
         for prompt_length, completion_lengths in groups:
             prompt = len(self._segments)
             self._segments.append(_Segment(prompt, 0, (prompt_length,)))
@@ -191,7 +191,7 @@ class _Batches:
             padded = pad_sequence([row[2] for row in batch], batch_first=True)
             gathered.append(pad(padded, (0, width - padded.size(1))).flatten())
             self.shapes.append((len(batch), width))
-            for _, repeated, tokens in batch:
-                scatter[tokens[repeated:]] = offset + torch.arange(repeated, len(tokens))
+            for _, skipped, tokens in batch:
+                scatter[tokens[skipped:]] = offset + torch.arange(skipped, len(tokens))
                 offset += width
         self.gather, self.scatter = torch.cat(gathered).to(device), scatter.to(device)

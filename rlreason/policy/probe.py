@@ -1,6 +1,7 @@
 """Deciding which parts of the fast path a model may take. The head, packing and decoding are tried separately."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -139,7 +140,7 @@ def _add_trials(route: Route, example: Branches, trials: list[Trial]) -> None:
         raise UnsupportedError("its layers do not pass options on to their attention")
     if not getattr(config, "layer_types", None):  # a family may have its own word for a window
         windows |= {size for name, size in vars(config).items() if "window" in name and type(size) is int}
-    context = getattr(config, "max_position_embeddings", None) or torch.inf
+    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
     longest = max((size for size in windows if size < context), default=0)  # no text ever reaches a larger one
     if longest >= len(example.prompt) and not example.images:
         length = min(longest + 2, context - len(example.completions[0]) + 1)

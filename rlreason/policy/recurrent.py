@@ -56,9 +56,9 @@ def install_mixers(model: Any) -> list[Mixer]:
         for module in block.children() if layer_type in RECURRENT_TYPES else []:
             if cache_name := _cache_name(module):
                 mixers.append(Mixer(module, cache_name))
-                module.forward = mixers[-1].forward  # type: ignore[method-assign]
+                module.forward = mixers[-1].forward
         if mixers:
-            block.forward = partial(_lending_layout, block.forward, mixers)  # type: ignore[method-assign]
+            block.forward = partial(_lending_layout, block.forward, mixers)
         installed += mixers
     return installed
 
