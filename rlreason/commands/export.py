@@ -30,6 +30,8 @@ def export(options: list[str]) -> None:
     origin, dtype = checkpoint[HEADER], getattr(torch, settings.dtype)
     source = origin["source"]
     source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
+    if settings.base and Path(settings.base).is_dir():
+        source["revision"] = None
     has_adapter = ModelSource.from_dict(source).has_adapter
     require(has_adapter or not settings.adapter, "This checkpoint has no adapter. Leave out --adapter.")
     target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}

@@ -42,7 +42,8 @@ def export_weights(
     adapter = Adapter(model, source) if source.has_adapter else None
     live = dict(model.named_parameters())
     for name, weight in weights.items():
-        live[name].copy_(weight)
+        # Not in place: peft lays tied adapters in one memory, which a cast or FSDP separates while they train.
+        live[name].data = weight.to(live[name].dtype).reshape_as(live[name])
 
     if adapter_folder:
         assert adapter
@@ -50,7 +51,7 @@ def export_weights(
             adapter.save(weights, folder)
             (folder / ADAPTER_NOTE).write_text(json.dumps({"quantization": source.quantization}))
     if model_folder:
-        merged = adapter.peft_model.merge_and_unload() if adapter else model
+        merged = adapter.merged() if adapter else model
         with _writing(model_folder, source) as folder:
             merged.to(dtype).save_pretrained(folder)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig, Mxfp4Config
 
 from rlreason.errors import RLReasonError, import_extra, require
 from rlreason.policy.source import ModelSource
@@ -15,6 +15,8 @@ from rlreason.policy.source import ModelSource
 def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.device) -> Any:
     """The model without adapters. With no `dtype`, on the CPU, its weights stay mapped from their files."""
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": source.trust_remote_code}
+    if source.stored_quantization:  # MXFP4's kernels have no backward pass
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     if source.quantization:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -27,6 +29,7 @@ def load_base(source: ModelSource, dtype: torch.dtype | None, device: torch.devi
     try:
         model, report = loader.from_pretrained(
             source.base_name,
+            revision=source.base_revision,
             config=deepcopy(source.config),
             device_map={"": device},
             output_loading_info=True,

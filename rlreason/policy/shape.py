@@ -1,19 +1,25 @@
 """A model's sizes, counted from its configuration without loading any weights."""
 
+import warnings
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
-from rlreason.errors import import_extra
+from rlreason.errors import RLReasonError
+from rlreason.policy.adapters import Adapter
+from rlreason.policy.folding import adapted_stacks
 from rlreason.policy.loading import decoder_blocks, vision_weights
 from rlreason.policy.source import ModelSource
+from rlreason.policy.targets import default_targets, expert_stacks
 
+NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
 _KEEP_KEYS = ("full_attention", "sliding_attention", "chunked_attention", "attention")  # unlike recurrent layers
 
 
@@ -24,6 +30,8 @@ class ModelShape:
     weights: int  # tied ones count once
     frozen_vision: int  # those of them that `freeze_vision` freezes
     linear: int  # those that NF4 would pack
+    experts: int  # those of a mixture's routed experts, which NF4 does not pack
+    adapted_experts: int  # those of them that the adapter changes
     block: int  # those of the largest decoder block
     outside_blocks: int
     adapter: int  # the weights of the run's adapter or, if it has none, of one of rank 16
@@ -39,34 +47,55 @@ def model_shape(source: ModelSource) -> ModelShape:
         model = loader.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
     config, blocks = source.config.get_text_config(), [_count(b.parameters()) for b in decoder_blocks(model)]
     head = model.get_output_embeddings()
-    linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    linear = [m for m in model.modules() if (type(m) is nn.Linear or isinstance(m, Conv1D)) and m is not head]
     width = model.get_input_embeddings().weight.size(-1)
     return ModelShape(
         weights=_count(model.parameters()),
         frozen_vision=_count(vision_weights(model)) if source.sees_images and source.freeze_vision else 0,
-        linear=_count(layer.weight for layer in linear.values()),
+        linear=_count(layer.weight for layer in linear),
+        experts=_count(expert_stacks(model).values()),
         block=max(blocks, default=0),
         outside_blocks=_count(model.parameters()) - sum(blocks),
-        adapter=_adapter_weights(source, linear, set(model.get_decoder().modules())),
         layers=len(blocks),
         width=width,
         mlp_width=size if isinstance(size := getattr(config, "intermediate_size", None), int) else 4 * width,
         cache_per_token=_cache_per_token(config, len(blocks), width),
+        **_adapter_counts(model, source),  # last, as it puts the adapter into the model
     )
+
+
+def check_adapter(source: ModelSource) -> None:
+    """Try the run's adapter on a model without weights, and say so if NF4 would leave most of them unpacked."""
+    if not (source.has_adapter or source.quantization):
+        return
+    try:
+        shape = model_shape(source)
+    except RLReasonError:
+        raise
+    except Exception:  # a model that cannot be counted may still train, and loading says why if it cannot
+        return
+    if source.quantization and shape.experts:
+        size = shape.linear * NF4_BYTES + (shape.weights - shape.linear) * 2
+        rank_zero_warn(
+            f"NF4 cannot pack the experts of '{source.base_name}', which are {shape.experts / shape.weights:.0%} of "
+            f"its weights. In bfloat16 the model takes {size / 1e9:.1f} GB, against {shape.weights * 2 / 1e9:.1f} GB "
+            "without model.quantization. To hold less on each GPU, use trainer.strategy fsdp."
+        )
 
 
 def _count(weights: Iterable[Any]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _adapter_weights(source: ModelSource, linear: dict[str, Any], language: set[nn.Module]) -> int:
-    rank, targets = (source.lora.rank, source.lora.target_modules) if source.lora else (16, None)
-    if source.is_adapter:
-        stored = import_extra("peft", "lora").PeftConfig.from_pretrained(source.name)
-        rank, targets = stored.r, None if isinstance(stored.target_modules, str) else stored.target_modules
-    endings = tuple(f".{target}" for target in targets or [])
-    adapted = [m for name, m in linear.items() if (f".{name}".endswith(endings) if endings else m in language)]
-    return rank * sum(sum(layer.weight.shape) for layer in adapted)
+def _adapter_counts(model: Any, source: ModelSource) -> dict[str, int]:
+    if not source.has_adapter:  # peft may not be installed
+        weights = default_targets(model).values()
+        factors = sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in weights)
+        return {"adapter": 16 * factors, "adapted_experts": _count(w for w in weights if w.ndim == 3)}
+    with torch.device("meta"), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        Adapter(model, source, with_weights=False)
+    trained = _count(weight for weight in model.parameters() if weight.requires_grad)
+    return {"adapter": trained, "adapted_experts": _count(layer.get_param() for layer in adapted_stacks(model))}
 
 
 def _cache_per_token(config: Any, layers: int, width: int) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.utils import find_adapter_config_file
+from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
 from rlreason.errors import RLReasonError, import_extra, require
 from rlreason.imports import import_bitsandbytes
@@ -23,12 +23,17 @@ class LoRA:
     Args:
         rank: The adapters' rank.
         alpha: Their output is scaled by `alpha / rank`; twice the rank by default.
-        target_modules: The layers to adapt; by default every linear layer of the language model except its head.
+        target_modules: The layers to adapt; by default the language model's linear layers and experts, without its
+            routers and its head.
+        dora: Also train the length of each row of a weight, as in DoRA.
+        rslora: Scale by `alpha / sqrt(rank)` instead, as in rank-stabilised LoRA.
     """
 
     rank: int = 16
     alpha: int | None = None
     target_modules: list[str] | None = None
+    dora: bool = False
+    rslora: bool = False
 
     def __post_init__(self) -> None:
         require(self.rank > 0, f"model.lora.rank must be at least 1, not {self.rank}.")
@@ -36,7 +41,7 @@ class LoRA:
 
 @dataclass
 class ModelSource:
-    """The fields are `ReasoningModule`'s arguments of the same names."""
+    """The fields, except the last, are `ReasoningModule`'s arguments of the same names."""
 
     name: str
     lora: LoRA | None = None
@@ -45,25 +50,40 @@ class ModelSource:
     processor_options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     context_length: int | None = None
+    revision: str | None = None
+    # A checkpoint that lacks this key chose its adapted layers by name alone, and needs the same ones again.
+    targets_by_name: bool = False
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return replace(cls(**stored), lora=stored["lora"] and LoRA(**stored["lora"]))
+        return replace(cls(**{"targets_by_name": True} | stored), lora=stored["lora"] and LoRA(**stored["lora"]))
 
     def to_dict(self) -> dict[str, Any]:
         """With a local folder as an absolute path, so that a checkpoint can be used from any working folder."""
         return asdict(self) | {"name": _absolute(self.name)}
 
     @cached_property
+    def adapter_settings(self) -> dict[str, Any]:
+        """Empty unless `name` is an adapter."""
+        try:
+            file = find_adapter_config_file(self.name, revision=self.revision)
+        except OSError as error:
+            raise _not_found(self.name, self.revision, error) from error
+        return {} if file is None or Path(self.name, CONFIG_NAME).exists() else json.loads(Path(file).read_text())
+
+    @cached_property
     def base_name(self) -> str:
         """The model whose weights are loaded: `name`, or the one that it is an adapter for."""
-        try:
-            adapter_config = find_adapter_config_file(self.name)
-        except OSError as error:
-            raise _not_found(self.name, error) from error
-        if adapter_config is None or Path(self.name, "config.json").exists():
-            return _absolute(self.name)
-        return json.loads(Path(adapter_config).read_text())["base_model_name_or_path"]
+        return self.adapter_settings.get("base_model_name_or_path") or _absolute(self.name)
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.adapter_settings.get("revision") if self.is_adapter else self.revision
+
+    def base_folder(self) -> str:
+        """Where that model's files are, once it has been loaded. A program that is given this needs no hub."""
+        config = cached_file(self.base_name, CONFIG_NAME, revision=self.base_revision, local_files_only=True)
+        return str(Path(str(config)).parent)
 
     @property
     def is_adapter(self) -> bool:
@@ -76,13 +96,15 @@ class ModelSource:
     @cached_property
     def config(self) -> PreTrainedConfig:
         try:
-            config = AutoConfig.from_pretrained(self.base_name, trust_remote_code=self.trust_remote_code)
+            config = AutoConfig.from_pretrained(
+                self.base_name, revision=self.base_revision, trust_remote_code=self.trust_remote_code
+            )
         except (OSError, ValueError) as error:
             require(
                 "trust_remote_code" not in str(error),
                 f"'{self.base_name}' brings its own code. If you trust it, add --model.trust_remote_code true.",
             )
-            raise _not_found(self.base_name, error) from error
+            raise _not_found(self.base_name, self.base_revision, error) from error
         if self.context_length:
             rotary = getattr(config.get_text_config(), "rope_parameters", None)
             require(
@@ -95,13 +117,29 @@ class ModelSource:
     def sees_images(self) -> bool:
         return type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(self.config, "vision_config")
 
+    @property
+    def stored_quantization(self) -> str | None:
+        """The method by which the model's files are quantised, if they are."""
+        stored = getattr(self.config, "quantization_config", None)
+        return stored.get("quant_method", "bitsandbytes") if stored else None
+
     def check(self) -> None:
         """Refuse what cannot work, without loading any weights."""
         require(self.name, "Name the model to use, such as --model.name HuggingFaceTB/SmolLM2-135M-Instruct.")
+        require(
+            not (self.revision and Path(self.name).is_dir()),
+            f"'{self.name}' is a folder, and only a hub model has revisions. Unset model.revision.",
+        )
         require(not self.config.is_encoder_decoder, f"'{self.name}' is an encoder-decoder. Choose a causal model.")
         require(
-            not getattr(self.config, "quantization_config", None),
-            f"'{self.base_name}' is stored quantised. Name the original model and add --model.quantization nf4.",
+            self.stored_quantization in (None, "mxfp4"),
+            f"'{self.base_name}' is stored quantised, as {self.stored_quantization}. Name a copy with unquantised "
+            "weights, and to save memory add --model.quantization nf4.",
+        )
+        require(
+            not (self.stored_quantization and self.quantization),
+            f"'{self.base_name}' stores its experts in MXFP4, which must be unpacked to train, and NF4 cannot pack "
+            "experts. Unset model.quantization.",
         )
         require(self.quantization in (None, "nf4"), f"model.quantization is nf4 or null, not {self.quantization}.")
         if self.has_adapter or self.quantization:
@@ -109,20 +147,30 @@ class ModelSource:
                 import_bitsandbytes()  # before peft does
             import_extra("peft", "lora")
         if self.is_adapter:
-            rank = import_extra("peft", "lora").PeftConfig.from_pretrained(self.name).r
-            require(
-                not self.lora or self.lora.rank == rank, f"'{self.name}' has rank {rank}. Set it as model.lora.rank."
-            )
+            self._check_lora_fits_adapter()
             if (note := Path(self.name, ADAPTER_NOTE)).exists():
                 self.quantization = self.quantization or json.loads(note.read_text())["quantization"]
         if self.quantization:
             import_bitsandbytes()
+
+    def _check_lora_fits_adapter(self) -> None:
+        stored, lora = self.adapter_settings, self.lora
+        require("r" in stored, f"'{self.name}' is a {stored.get('peft_type')} adapter. Name a LoRA adapter or a model.")
+        if lora:
+            require(lora.rank == stored["r"], f"'{self.name}' has rank {stored['r']}. Set it as model.lora.rank.")
+            for variant in ("dora", "rslora"):
+                require(
+                    stored.get(f"use_{variant}") or not getattr(lora, variant),
+                    f"'{self.name}' was trained without {variant}. Unset model.lora.{variant}.",
+                )
 
 
 def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-def _not_found(name: str, error: Exception) -> RLReasonError:
+def _not_found(name: str, revision: str | None, error: Exception) -> RLReasonError:
     reason = str(error).strip().splitlines()[0]
+    if revision:
+        return RLReasonError(f"Cannot load '{name}' at revision '{revision}'. Check both on the hub. ({reason})")
     return RLReasonError(f"Cannot load the model '{name}'. Give a hub id or a folder with a config.json. ({reason})")

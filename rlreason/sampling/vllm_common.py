@@ -10,13 +10,39 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlreason.errors import SamplerError
+from rlreason.errors import SamplerError, require
+from rlreason.policy.adapters import WITHOUT_EXPERTS
 from rlreason.policy.model import Policy
+from rlreason.policy.shape import model_shape
+from rlreason.policy.source import ModelSource
+from rlreason.policy.targets import expert_stacks
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import SamplingSettings
 
 Weights = Iterator[tuple[str, Tensor]]
+
+
+def sync_obstacle(source: ModelSource) -> str | None:
+    """Why no engine can follow this run's weights, in words that follow "because"."""
+    if source.stored_quantization:
+        return f"vLLM would keep the weights in {source.stored_quantization}, and the trainer unpacks them"
+    if not source.has_adapter:
+        return None
+    stored = source.adapter_settings
+    if stored.get("use_dora") or (source.lora and source.lora.dora):
+        return "vLLM does not serve DoRA"
+    if whole := stored.get("modules_to_save"):
+        return f"vLLM does not serve an adapter that replaces whole layers, as this one does {sorted(whole)[0]}"
+    if model_shape(source).adapted_experts:
+        way_out = "" if source.is_adapter else f"; to use vLLM, {WITHOUT_EXPERTS}"
+        return f"rlreason cannot send an adapter of experts to vLLM{way_out}"
+    return None
+
+
+def check_syncable(source: ModelSource) -> None:
+    obstacle = sync_obstacle(source)
+    require(not obstacle, f"This run needs model.sampler builtin, because {obstacle}.")
 
 
 def sampling_params(policy: Policy, settings: SamplingSettings, seed: int) -> dict[str, Any]:
@@ -61,9 +87,16 @@ def adapter_rank(policy: Policy) -> int:
     return max([policy.adapter.config.r, *policy.adapter.config.rank_pattern.values()])
 
 
-def send_weights(policy: Policy, send: Callable[[Weights], None]) -> None:
-    """Give `send` the adapter's weights, or else all of the model's. All ranks call this, and learn if it fails."""
-    weights = policy.trained_weights() if policy.adapter else checkpoint_weights(policy, _whole)
+def lora_layers(policy: Policy) -> list[str] | None:
+    """For a mixture, the layers that the engine adapts. Otherwise it would run the frozen experts as adapted ones."""
+    adapted = {name.rpartition(".")[2] for name, layer in policy.model.named_modules() if hasattr(layer, "lora_A")}
+    return sorted(adapted) if expert_stacks(policy.model) else None
+
+
+def send_weights(policy: Policy, send: Callable[[Weights], None], dtype: torch.dtype | None = None) -> None:
+    """Give `send` the adapter's weights, or else the model's in `dtype`. All ranks call this, and learn if it fails."""
+    whole = checkpoint_weights(policy, lambda weight: _whole(weight).to(dtype or weight.dtype))
+    weights = policy.trained_weights() if policy.adapter else whole
 
     def work() -> None:
         try:
@@ -76,9 +109,14 @@ def send_weights(policy: Policy, send: Callable[[Weights], None]) -> None:
 
 
 def checkpoint_weights(policy: Policy, values: Callable[[Tensor], Tensor]) -> Weights:
-    """Named and laid out as in the model's files, which is what vLLM reads. Frozen ones too: a reload wants all."""
-    for _, siblings in groupby(policy.model.named_parameters(), key=lambda named: named[0].rsplit(".", 2)[0]):
-        weights = {name: values(weight.detach()) for name, weight in siblings}
+    """Named and laid out as in the model's files, which is what vLLM reads. A reload wants all that they hold.
+
+    So frozen weights go too, and stored buffers such as a router's bias, which are not put through `values`.
+    """
+    parameters, buffers = dict(policy.model.named_parameters()), dict(policy.model.named_buffers())
+    names = [name for name in policy.model.state_dict() if name in parameters or name in buffers]
+    for _, siblings in groupby(names, key=lambda name: name.rsplit(".", 2)[0]):
+        weights = {name: buffers[name] if name in buffers else values(parameters[name].detach()) for name in siblings}
         yield from revert_weight_conversion(policy.model, weights).items()
 
 

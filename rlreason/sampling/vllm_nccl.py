@@ -32,7 +32,8 @@ class NCCLSender(transfer.WeightSource):
             self._link.send_weights()
         except (OSError, RuntimeError) as error:
             fault = f"did not take the weights over NCCL ({' '.join(str(error).split())})"
-            raise client.failure(fault, "Restart it, on other GPUs than the trainer's.") from error
+            advice = "Restart it, on other GPUs than the trainer's. If HTTP_PROXY is set, add its host to NO_PROXY."
+            raise client.failure(fault, advice) from error
 
     def close(self) -> None:
         if self._link:
@@ -41,8 +42,9 @@ class NCCLSender(transfer.WeightSource):
 
     @cached_property
     def metadata(self) -> list[transfer.ParamMeta]:
-        outlines = checkpoint_weights(self._policy, lambda weight: torch.empty(weight.shape, device="meta"))
-        return [transfer.ParamMeta(name, self._policy.compute_dtype, tuple(w.shape)) for name, w in outlines]
+        dtype = self._policy.compute_dtype
+        outlines = checkpoint_weights(self._policy, lambda w: torch.empty(w.shape, dtype=dtype, device="meta"))
+        return [transfer.ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in outlines]
 
     def iter_full(self) -> Weights:
-        return ((name, weight.to(self._policy.compute_dtype)) for name, weight in self._weights)
+        return self._weights
