@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Adapter:
         self._model, self._keeps_initial = model, keep_initial and source.is_adapter
         self._frozen: dict[str, Tensor] = {}  # what a stored adapter brings besides the weights that train
         self._chose_by_structure = not (source.is_adapter or source.targets_by_name) and has_special_layers(model)
-        config = _stored_config(source) if source.is_adapter else _new_config(model, source)
+        config = _stored_config(model, source) if source.is_adapter else _new_config(model, source)
         named = deepcopy(config.target_modules)
         try:
             if source.is_adapter and with_weights:
@@ -72,6 +73,8 @@ class Adapter:
         self.peft_model.save_pretrained(
             str(folder), state_dict=state, selected_adapters=["default"], save_embedding_layers=False
         )
+        if self._has_come_untied(state):
+            self._untied_config().save_pretrained(str(folder))
         if self._frozen:
             file = folder / "adapter_model.safetensors"
             save_file(self._frozen | {name: w.clone() for name, w in load_file(file).items()}, file, {"format": "pt"})
@@ -86,6 +89,21 @@ class Adapter:
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         return model
+
+    def _has_come_untied(self, state: dict[str, Tensor]) -> bool:
+        """peft ties the head's adapter to the embedding's by sharing their memory, which a cast or FSDP ends."""
+        if not getattr(self.config, "target_modules_to_tie", None):
+            return False
+        names = {module: _PREFIX + name for name, module in self._model.named_modules()}
+        head, embedding = names[self._model.get_output_embeddings()], names[self._model.get_input_embeddings()]
+        return not all(
+            state[f"{head}.lora_{ours}.default.weight"].equal(state[f"{embedding}.lora_embedding_{theirs}.default"].T)
+            for ours, theirs in ("AB", "BA")
+        )
+
+    def _untied_config(self) -> Any:
+        adapted = self.peft_model.base_model.targeted_module_names
+        return replace(self.config, ensure_weight_tying=False, target_modules=adapted, inference_mode=True)
 
     def _load(self, source: ModelSource, config: Any) -> None:
         peft, revision = import_extra("peft", "lora"), source.revision
@@ -125,21 +143,32 @@ def _new_config(model: Any, source: ModelSource) -> Any:
     )
 
 
-def _stored_config(source: ModelSource) -> Any:
+def _stored_config(model: Any, source: ModelSource) -> Any:
     config = import_extra("peft", "lora").PeftConfig.from_pretrained(source.name, revision=source.revision)
     config.inference_mode = False
+    if isinstance(trained := getattr(config, "trainable_token_indices", None) or [], dict):
+        trained = [token for tokens in trained.values() for token in tokens]
+    needed = max(trained, default=0) + 1
+    require(needed <= _vocabulary(model), _other_tokens(model, source, f"at least {needed}"))
     return config
 
 
 def _misfit_message(model: Any, source: ModelSource, name: str, theirs: str, ours: str) -> str:
-    tokens = str(model.config.get_text_config().vocab_size)
     for found, expected in zip(re.findall(r"\d+", theirs), re.findall(r"\d+", ours), strict=False):
-        if found != expected == tokens:
-            return (
-                f"'{source.name}' was trained with {found} tokens, and its base '{source.base_name}' has {tokens}. "
-                "Merge it into the resized model with peft, and name the merged model."
-            )
+        if found != expected == str(_vocabulary(model)):
+            return _other_tokens(model, source, found)
     return (
         f"'{source.name}' does not fit '{source.base_name}': its {name} is {theirs}, not {ours}. Correct "
         "base_model_name_or_path in its adapter_config.json."
     )
+
+
+def _other_tokens(model: Any, source: ModelSource, count: str) -> str:
+    return (
+        f"'{source.name}' was trained with {count} tokens, and its base '{source.base_name}' has {_vocabulary(model)}. "
+        "Merge it into the resized model with peft, and name the merged model."
+    )
+
+
+def _vocabulary(model: Any) -> int:
+    return model.config.get_text_config().vocab_size

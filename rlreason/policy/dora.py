@@ -44,7 +44,8 @@ def _is_linear_dora(layer: Any) -> bool:
 def _forward(layer: Any, inputs: Tensor, *, base_result: Tensor, adapter_name: str, **_: Any) -> Tensor:
     """What the adapter adds to `base_result`."""
     lengths, bias = layer.lora_magnitude_vector[adapter_name], layer.base_layer.bias
-    scale = lengths.weight / (_norms(layer, adapter_name) if lengths.kept_norms is None else lengths.kept_norms)
+    norms = _norms(layer, adapter_name) if lengths.kept_norms is None else lengths.kept_norms
+    scale = lengths.weight / norms.to(lengths.weight.dtype)  # where FSDP rounds the lengths, both round alike
     low_rank = layer.lora_B[adapter_name](layer.lora_A[adapter_name](inputs)) * layer.scaling[adapter_name]
     return (scale - 1) * (base_result if bias is None else base_result - bias) + scale * low_rank
 

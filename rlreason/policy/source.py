@@ -51,7 +51,7 @@ class ModelSource:
     trust_remote_code: bool = False
     context_length: int | None = None
     revision: str | None = None
-    # A checkpoint that lacks this key chose its adapted layers by name alone, and needs the same ones again.
+    # True for a checkpoint that lacks this key: it chose LoRA's layers by name alone, and needs the same ones again.
     targets_by_name: bool = False
 
     @classmethod
@@ -60,7 +60,10 @@ class ModelSource:
 
     def to_dict(self) -> dict[str, Any]:
         """With a local folder as an absolute path, so that a checkpoint can be used from any working folder."""
-        return asdict(self) | {"name": _absolute(self.name)}
+        stored = asdict(self) | {"name": _absolute(self.name)}
+        if self.targets_by_name:
+            del stored["targets_by_name"]
+        return stored
 
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:

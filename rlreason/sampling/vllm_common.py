@@ -15,7 +15,6 @@ from rlreason.policy.adapters import WITHOUT_EXPERTS
 from rlreason.policy.model import Policy
 from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
-from rlreason.policy.targets import expert_stacks
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import SamplingSettings
@@ -28,7 +27,9 @@ def sync_obstacle(source: ModelSource) -> str | None:
     if source.stored_quantization:
         return f"vLLM would keep the weights in {source.stored_quantization}, and the trainer unpacks them"
     if not source.has_adapter:
-        return None
+        # vLLM's code for this family copies some weights past the loader that a reload watches.
+        is_dropped = source.config.model_type == "gpt_oss"
+        return "vLLM keeps gpt-oss's old experts and attention sinks when it is sent new ones" if is_dropped else None
     stored = source.adapter_settings
     if stored.get("use_dora") or (source.lora and source.lora.dora):
         return "vLLM does not serve DoRA"
@@ -85,12 +86,6 @@ def checked_sample(
 def adapter_rank(policy: Policy) -> int:
     assert policy.adapter
     return max([policy.adapter.config.r, *policy.adapter.config.rank_pattern.values()])
-
-
-def lora_layers(policy: Policy) -> list[str] | None:
-    """For a mixture, the layers that the engine adapts. Otherwise it would run the frozen experts as adapted ones."""
-    adapted = {name.rpartition(".")[2] for name, layer in policy.model.named_modules() if hasattr(layer, "lora_A")}
-    return sorted(adapted) if expert_stacks(policy.model) else None
 
 
 def send_weights(policy: Policy, send: Callable[[Weights], None], dtype: torch.dtype | None = None) -> None:
