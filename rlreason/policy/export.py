@@ -43,7 +43,7 @@ def export_weights(
     live = dict(model.named_parameters())
     for name, weight in weights.items():
         # Not in place: peft lays tied adapters in one memory, which a cast or FSDP separates while they train.
-        live[name].data = weight.to(live[name].dtype).reshape_as(live[name])
+        live[name].data = weight.to(live[name].dtype, copy=True).reshape_as(live[name])
 
     if adapter_folder:
         assert adapter

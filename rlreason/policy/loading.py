@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig, Mxfp4Config
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers.utils.quantization_config import Mxfp4Config
 
 from rlreason.errors import RLReasonError, import_extra, require
 from rlreason.policy.source import ModelSource

@@ -64,17 +64,19 @@ def model_shape(source: ModelSource) -> ModelShape:
     )
 
 
-def check_adapter(source: ModelSource) -> None:
-    """Try the run's adapter on a model without weights, and say so if NF4 would leave most of them unpacked."""
-    if not (source.has_adapter or source.quantization):
-        return
+def shape_if_countable(source: ModelSource) -> ModelShape | None:
     try:
-        shape = model_shape(source)
+        return model_shape(source)
     except RLReasonError:
         raise
     except Exception:  # a model that cannot be counted may still train, and loading says why if it cannot
-        return
-    if source.quantization and shape.experts:
+        return None
+
+
+def check_adapter(source: ModelSource) -> None:
+    """Try the run's adapter on a model without weights, and say so if NF4 would leave most of them unpacked."""
+    shape = shape_if_countable(source) if source.has_adapter or source.quantization else None
+    if shape and source.quantization and shape.experts:
         size = shape.linear * NF4_BYTES + (shape.weights - shape.linear) * 2
         rank_zero_warn(
             f"NF4 cannot pack the experts of '{source.base_name}', which are {shape.experts / shape.weights:.0%} of "

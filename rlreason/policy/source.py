@@ -56,7 +56,8 @@ class ModelSource:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return replace(cls(**{"targets_by_name": True} | stored), lora=stored["lora"] and LoRA(**stored["lora"]))
+        lora = stored["lora"] and LoRA(**stored["lora"])
+        return replace(cls(**stored), lora=lora, targets_by_name=stored.get("targets_by_name", True))
 
     def to_dict(self) -> dict[str, Any]:
         """With a local folder as an absolute path, so that a checkpoint can be used from any working folder."""

@@ -17,7 +17,7 @@ def expert_stacks(model: nn.Module) -> dict[str, Tensor]:
 
 def has_special_layers(model: nn.Module) -> bool:
     """Whether the names of its layers are not enough to choose among them."""
-    return bool(expert_stacks(model) or _read_by_kernels(model))
+    return bool(expert_stacks(model) or _routers(model) or _read_by_kernels(model))
 
 
 def default_targets(model: Any) -> dict[str, Tensor]:
@@ -82,6 +82,7 @@ def _routers(model: nn.Module) -> set[nn.Module]:
     found: set[nn.Module] = set()
     for parent in model.modules():
         counts = {len(stack) for child in parent.children() for stack in _stacks(child).values()}
+        counts |= {len(child) for child in parent.children() if isinstance(child, nn.ModuleList)}  # experts kept apart
         for child in parent.children() if counts else ():
             matrices = [(m, w) for m in child.modules() for w in m.parameters(recurse=False) if w.ndim > 1]
             if len(matrices) == 1:

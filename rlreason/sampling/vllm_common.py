@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlreason.errors import SamplerError, require
 from rlreason.policy.adapters import WITHOUT_EXPERTS
 from rlreason.policy.model import Policy
-from rlreason.policy.shape import model_shape
+from rlreason.policy.shape import shape_if_countable
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
@@ -35,7 +35,10 @@ def sync_obstacle(source: ModelSource) -> str | None:
         return "vLLM does not serve DoRA"
     if whole := stored.get("modules_to_save"):
         return f"vLLM does not serve an adapter that replaces whole layers, as this one does {sorted(whole)[0]}"
-    if model_shape(source).adapted_experts:
+    shape = shape_if_countable(source)
+    if shape and shape.experts and source.quantization:
+        return "vLLM would quantise the experts, and the trainer does not; to use vLLM, unset model.quantization"
+    if shape and shape.adapted_experts:
         way_out = "" if source.is_adapter else f"; to use vLLM, {WITHOUT_EXPERTS}"
         return f"rlreason cannot send an adapter of experts to vLLM{way_out}"
     return None
