@@ -1,6 +1,7 @@
 """Adapters of experts, DoRA and rsLoRA on two real processes, against one. As a script, it is those processes."""
 
 import os
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -35,7 +36,8 @@ def trained(scenarios, name, folder, **options):
 
 
 def on_two_ranks(root, models):
-    sharded, results = Scenarios(models | {"released": str(RELEASED / "base")}, root / "fsdp", "fsdp"), {}
+    others = {"released": str(RELEASED / "base")} | {f"bf16 {name}": str(root / name) for name in FAMILIES}
+    sharded, results = Scenarios(models | others, root / "fsdp", "fsdp"), {}
     for name in RUNS:
         run = trained(sharded, name, name)
         halfway = root / "fsdp" / name / "checkpoints/step=000001.ckpt"
@@ -45,7 +47,9 @@ def on_two_ranks(root, models):
             stacks = [w for w in run.module.policy.parameters() if w.ndim == 3 and isinstance(w, DTensor)]
             results["experts held"] = [len(stack.to_local()) for stack in stacks]
     for name in ("experts", "variants"):
-        run = trained(sharded, name, f"bf16 {name}", trainer={"precision": "bf16-mixed"})
+        run = trained(
+            sharded, name, f"bf16 {name}", model=f"bf16 {RUNS[name]['model']}", trainer={"precision": "bf16-mixed"}
+        )
         results[f"bf16 {name}"] = [rollout.metrics for rollout in run.rollouts]
     results["ddp"] = trained(Scenarios(models, root / "ddp", "ddp"), "experts", "experts").weights
     options = {"lora": LoRA(2), "learning_rate": 1e-2, "ckpt_path": RELEASED / "step-2.ckpt"}
@@ -60,6 +64,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(tiny, root):
+    for name in FAMILIES:  # stored in bfloat16, as real models are
+        plain_model(family(tiny, name)).bfloat16().save_pretrained(shutil.copytree(family(tiny, name), root / name))
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = [__file__, root, *(family(tiny, name) for name in FAMILIES)]
     paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
@@ -88,7 +94,7 @@ def test_each_rank_holds_two_of_the_four_experts(ranks):
 @pytest.mark.parametrize("name", ["experts", "variants"])
 def test_in_bfloat16_the_sampler_agrees_and_the_policy_leaves_its_reference(ranks, name):
     first, second = ranks[0][f"bf16 {name}"]
-    assert first["kl"] < 1e-4 < second["kl"]
+    assert first["kl"] == 0 < second["kl"]
     assert second["sampler/logprob_gap"] < 0.05
 
 
