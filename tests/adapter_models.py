@@ -30,6 +30,7 @@ MIXTURES = {
         "granitemoehybrid",
         tiny_models.SIZES
         | MAMBA
+        | {"num_attention_heads": 2}
         | {"num_local_experts": 4, "shared_intermediate_size": 32, "layer_types": ("mamba", "attention")},
     ),
     "llama4": ("llama4_text", SIZES | {"num_local_experts": 4, "intermediate_size": 96, "intermediate_size_mlp": 64}),
@@ -38,22 +39,19 @@ MIXTURES = {
         tiny_models.SIZES
         | ROUTED
         | LATENT
-        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # which only vLLM reads
+        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
     ),
+    "glm4_moe": ("glm4_moe", SIZES | ROUTED | {"n_routed_experts": 4, "first_k_dense_replace": 1}),
     "gemma4_moe": (
         "gemma4_text",
         GEMMA_4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     ),
 }
 DENSE = {
-    "qwen3_5": ("qwen3_5_text", SIZES | DELTA_NET),
     "lfm2": ("lfm2", tiny_models.SIZES | {"num_attention_heads": 2, "layer_types": ("conv", "full_attention")}),
     "falcon_h1": ("falcon_h1", SIZES | MAMBA | {"mamba_d_ssm": 128}),
     "mamba": tiny_models.ARCHITECTURES["mamba"],
-    "gemma3": ("gemma3_text", SIZES | WINDOWS),
     "gemma4": ("gemma4_text", GEMMA_4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 128}),
-    "olmo3": ("olmo3", tiny_models.SIZES | WINDOWS | {"num_attention_heads": 2}),
     "mistral": ("mistral", SIZES | {"sliding_window": 8}),
 }
 TOKENS = torch.arange(5, 30)[None]

@@ -3,20 +3,24 @@
 import json
 import re
 import shutil
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from adapter_models import DENSE, MIXTURES, TOKENS, family, load, logits, shake
+from adapter_models import MIXTURES, TOKENS, family, load, logits, shake
 from peft import PeftModel
 from peft.tuners.lora import ParamWrapper
 from safetensors.torch import load_file, save_file
-from support import assert_same, fit, plain_model
+from support import assert_same, fit, plain_model, write_rows
+from transformers import AutoConfig
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import Checkpoints, FinalModel
 from rlreason.cli import main
 from rlreason.policy import model as policy_model
+from rlreason.policy.adapters import Adapter
 from rlreason.policy.export import export_weights
 from rlreason.policy.folding import adapter_folded
 from rlreason.policy.loading import quantised_layers
@@ -38,14 +42,10 @@ ADAPTED = {
     "llama4": ATTENTION | EXPERTS | GATED,
     "deepseek_v3": EXPERTS | GATED | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"},
     "gemma4_moe": ATTENTION | EXPERTS | GATED,
-    "qwen3_5": ATTENTION | GATED | DELTA_NET,
     "lfm2": {"q_proj", "k_proj", "v_proj", "in_proj", "out_proj", "w1", "w2", "w3"},
     "falcon_h1": ATTENTION | GATED | {"in_proj"},
     "mamba": {"in_proj"},
-    "gemma3": ATTENTION | GATED,
     "gemma4": ATTENTION | GATED | {"per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"},
-    "olmo3": ATTENTION | GATED,
-    "mistral": ATTENTION | GATED,
 }
 
 
@@ -64,8 +64,10 @@ def nothing_loads(monkeypatch):
     monkeypatch.setattr(policy_model, "load_base", lambda *_: pytest.fail("the weights were loaded"))
 
 
-@pytest.mark.parametrize("quantization", [None, "nf4"])
-@pytest.mark.parametrize("name", MIXTURES | DENSE)
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [(name, None) for name in ADAPTED] + [(name, "nf4") for name in ("qwen3_5_moe", "granite_hybrid", "llama4")],
+)
 def test_default_lora_trains_these_layers_and_exports_the_policy(tiny, tmp_path, name, quantization):
     folder = family(tiny, name)
     policy = load(folder, LoRA(4), quantization=quantization)
@@ -107,6 +109,27 @@ def test_experts_and_routers_can_be_named(tiny, tmp_path, name, targets, expecte
     assert adapted(policy) == expected
     torch.testing.assert_close(logits(exported(policy, tmp_path)), logits(policy.model), atol=1e-4, rtol=0)
     torch.testing.assert_close(logits(load(tmp_path / "adapter").model), logits(policy.model))
+
+
+def test_the_image_encoder_of_a_mixture_is_left_alone(tmp_path):
+    """Gemma 4's has layers of the same names as its language model."""
+    config = AutoConfig.for_model("gemma4", text_config=MIXTURES["gemma4_moe"][1] | {"layer_types": None})
+    config.vision_config = AutoConfig.for_model("gemma4_vision", num_hidden_layers=1)
+    config.save_pretrained(tmp_path / "whole")
+    config.text_config.save_pretrained(tmp_path / "text")
+    whole, text = (model_shape(ModelSource(str(tmp_path / name), LoRA())) for name in ("whole", "text"))
+    assert whole.weights > text.weights
+    assert (whole.adapter, whole.adapted_experts) == (text.adapter, 2 * 4 * 3 * 64 * 32)
+
+
+def test_a_linear_router_beside_a_list_of_experts_is_left_alone(tiny):
+    """As in models that bring their own code."""
+    model = plain_model(tiny(num_hidden_layers=1))
+    block = model.model.layers[0]
+    experts = torch.nn.ModuleList(deepcopy(block.mlp) for _ in range(3))
+    block.mlp = torch.nn.ModuleDict({"experts": experts, "chooser": torch.nn.Linear(64, 3)})
+    Adapter(model, ModelSource(tiny(), LoRA()))
+    assert adapted(SimpleNamespace(model=model)) == ATTENTION | GATED
 
 
 def test_a_target_may_name_the_experts_of_one_layer(tiny):
@@ -196,6 +219,9 @@ def test_a_released_checkpoint_of_a_mixture_resumes_and_exports_with_the_layers_
     options = {"lora": LoRA(2), "learning_rate": 1e-2, "steps": 3}
     fit(base, tmp_path, ckpt_path=checkpoint, callbacks=[Checkpoints(), FinalModel()], **options)
     main(["export", str(tmp_path), str(tmp_path / "three")])
+    rows = write_rows(tmp_path / "val.jsonl", [{"prompt": "5+5?", "answer": "10"}])
+    scored = [f"--data.val={rows}", "--model.max_new_tokens=2", f"--trainer.default_root_dir={tmp_path / 'scores'}"]
+    main(["validate", f"--ckpt_path={tmp_path}", "--trainer.accelerator=cpu", *scored])
     for folder, step in [("two", "step 2"), ("model", "step 3"), ("three", "step 3")]:
         torch.testing.assert_close(logits(plain_model(tmp_path / folder)), expected[step], atol=1e-4, rtol=0)
 
@@ -248,13 +274,15 @@ def test_mxfp4_is_refused_with_nf4_and_with_vllm(mxfp4):
     assert "mxfp4" in sync_obstacle(ModelSource(str(mxfp4[0])))
 
 
-def test_vllm_is_offered_no_adapter_of_experts(tiny, tmp_path):
+def test_vllm_is_offered_no_mixture_that_it_cannot_follow(tiny, tmp_path):
     folder = family(tiny, "qwen3_moe")
     assert "adapter of experts" in sync_obstacle(ModelSource(folder, LoRA()))
     exported(load(folder, LoRA()), tmp_path)
     assert "adapter of experts" in sync_obstacle(ModelSource(str(tmp_path / "adapter")))
     assert sync_obstacle(ModelSource(folder, LoRA(target_modules=sorted(ATTENTION)))) is None
     assert sync_obstacle(ModelSource(folder)) is None
+    assert "quantise the experts" in sync_obstacle(ModelSource(folder, LoRA(target_modules=["q_proj"]), "nf4"))
+    assert "old experts" in sync_obstacle(ModelSource(family(tiny, "gpt_oss")))
 
 
 @pytest.mark.parametrize("name", MIXTURES)

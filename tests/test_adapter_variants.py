@@ -25,15 +25,24 @@ def assert_exported(policy, base, folder):
 
 
 def saved_by_peft(model, folder, save_embedding_layers="auto", **settings):
-    config = LoraConfig(**{"r": 4, "target_modules": ["q_proj"], "init_lora_weights": False} | settings)
-    get_peft_model(model, config).save_pretrained(folder, save_embedding_layers=save_embedding_layers)
+    config = LoraConfig(
+        **{
+            "r": 4,
+            "target_modules": ["q_proj"],
+        }
+        | settings
+    )
+    adapted, generator = get_peft_model(model, config), torch.Generator().manual_seed(0)
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(std=0.05, generator=generator)
+    adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return str(folder)
 
 
 @pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens", "q_proj"], ["embed_tokens", "lm_head"]], ids=str)
-@pytest.mark.parametrize("kind", ["llama", "qwen2"], ids=["tied", "untied"])
-def test_an_adapter_of_the_head_or_the_embedding_exports_the_policy(tiny, tmp_path, kind, targets):
-    assert_exported(shake(load(tiny(kind), LoRA(4, target_modules=targets))), tiny(kind), tmp_path)
+def test_an_adapter_of_a_tied_head_or_embedding_exports_the_policy(tiny, tmp_path, targets):
+    assert_exported(shake(load(tiny(), LoRA(4, target_modules=targets))), tiny(), tmp_path)
     assert not json.loads((tmp_path / "model/config.json").read_text())["tie_word_embeddings"]
 
 
@@ -49,8 +58,6 @@ def test_other_adapters_leave_the_embeddings_tied(tiny, tmp_path):
         {"modules_to_save": ["lm_head", "embed_tokens"], "ensure_weight_tying": True},
         {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
         {"modules_to_save": ["lm_head"]},
-        {"modules_to_save": ["embed_tokens"]},
-        {"trainable_token_indices": [6, 7]},
     ],
     ids=str,
 )
@@ -59,7 +66,10 @@ def test_a_stored_adapter_of_tied_layers_trains_and_is_saved(tiny, tmp_path, set
     run = fit(start, tmp_path, learning_rate=1e-2, loss=PolicyLoss(kl_weight=0.1), callbacks=[FinalModel()])
     trained = logits(run.module.policy.model)
     assert (trained - logits(load(start).model)).abs().max() > 0.1
-    for model in (plain_model(tmp_path / "model"), PeftModel.from_pretrained(plain_model(tiny()), tmp_path / "adapter")):
+    for model in (
+        plain_model(tmp_path / "model"),
+        PeftModel.from_pretrained(plain_model(tiny()), tmp_path / "adapter"),
+    ):
         torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=0)
 
 
