@@ -10,13 +10,43 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlreason.errors import SamplerError
+from rlreason.errors import SamplerError, require
+from rlreason.policy.adapters import WITHOUT_EXPERTS
 from rlreason.policy.model import Policy
+from rlreason.policy.shape import shape_if_countable
+from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import SamplingSettings
 
 Weights = Iterator[tuple[str, Tensor]]
+
+
+def sync_obstacle(source: ModelSource) -> str | None:
+    """Why no engine can follow this run's weights, in words that follow "because"."""
+    if source.stored_quantization:
+        return f"vLLM would keep the weights in {source.stored_quantization}, and the trainer unpacks them"
+    if not source.has_adapter:
+        # vLLM's code for this family copies some weights past the loader that a reload watches.
+        is_dropped = source.config.model_type == "gpt_oss"
+        return "vLLM keeps gpt-oss's old experts and attention sinks when it is sent new ones" if is_dropped else None
+    stored = source.adapter_settings
+    if stored.get("use_dora") or (source.lora and source.lora.dora):
+        return "vLLM does not serve DoRA"
+    if whole := stored.get("modules_to_save"):
+        return f"vLLM does not serve an adapter that replaces whole layers, as this one does {sorted(whole)[0]}"
+    shape = shape_if_countable(source)
+    if shape and shape.experts and source.quantization:
+        return "vLLM would quantise the experts, and the trainer does not; to use vLLM, unset model.quantization"
+    if shape and shape.adapted_experts:
+        way_out = "" if source.is_adapter else f"; to use vLLM, {WITHOUT_EXPERTS}"
+        return f"rlreason cannot send an adapter of experts to vLLM{way_out}"
+    return None
+
+
+def check_syncable(source: ModelSource) -> None:
+    obstacle = sync_obstacle(source)
+    require(not obstacle, f"This run needs model.sampler builtin, because {obstacle}.")
 
 
 def sampling_params(policy: Policy, settings: SamplingSettings, seed: int) -> dict[str, Any]:
@@ -65,9 +95,10 @@ def adapter_rank(policy: Policy) -> int:
     return max([policy.adapter.config.r, *policy.adapter.config.rank_pattern.values()])
 
 
-def send_weights(policy: Policy, send: Callable[[Weights], None]) -> None:
-    """Give `send` the adapter's weights, or else all of the model's. All ranks call this, and learn if it fails."""
-    weights = policy.trained_weights() if policy.adapter else checkpoint_weights(policy, _whole)
+def send_weights(policy: Policy, send: Callable[[Weights], None], dtype: torch.dtype | None = None) -> None:
+    """Give `send` the adapter's weights, or else the model's in `dtype`. All ranks call this, and learn if it fails."""
+    whole = checkpoint_weights(policy, lambda weight: _whole(weight).to(dtype or weight.dtype))
+    weights = policy.trained_weights() if policy.adapter else whole
 
     def work() -> None:
         try:
@@ -80,9 +111,14 @@ def send_weights(policy: Policy, send: Callable[[Weights], None]) -> None:
 
 
 def checkpoint_weights(policy: Policy, values: Callable[[Tensor], Tensor]) -> Weights:
-    """Named and laid out as in the model's files, which is what vLLM reads. Frozen ones too: a reload wants all."""
-    for _, siblings in groupby(policy.model.named_parameters(), key=lambda named: named[0].rsplit(".", 2)[0]):
-        weights = {name: values(weight.detach()) for name, weight in siblings}
+    """Named and laid out as in the model's files, which is what vLLM reads. A reload wants all that they hold.
+
+    So frozen weights go too, and stored buffers such as a router's bias, which are not put through `values`.
+    """
+    parameters, buffers = dict(policy.model.named_parameters()), dict(policy.model.named_buffers())
+    names = [name for name in policy.model.state_dict() if name in parameters or name in buffers]
+    for _, siblings in groupby(names, key=lambda name: name.rsplit(".", 2)[0]):
+        weights = {name: buffers[name] if name in buffers else values(parameters[name].detach()) for name in siblings}
         yield from revert_weight_conversion(policy.model, weights).items()
 
 
