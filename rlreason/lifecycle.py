@@ -1,5 +1,6 @@
 """Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ from rlreason.learn.update import Learner
 from rlreason.memory.check import warn_of_memory
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
+from rlreason.policy.shape import check_adapter
 from rlreason.policy.source import ModelSource
 from rlreason.rewards import Scorer
 from rlreason.runtime import checkpoint as checkpoints
@@ -64,6 +66,7 @@ class Lifecycle(LightningModule):
         require(isinstance(data, ProblemData), "Give the Trainer its data as datamodule=rlreason.ProblemData(...).")
         loop.adapt_trainer(trainer)
         self.source.check()
+        check_adapter(self.source)
         self.sampler.check(self.source)
         if stage == "fit":
             self.advantage: AdvantageCallback = the_advantage(trainer.callbacks)  # type: ignore[attr-defined]
@@ -183,12 +186,25 @@ class Lifecycle(LightningModule):
     def on_load_checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
         resuming = self.trainer.state.fn == "fit"
         checkpoints.check_compatible(checkpoint[checkpoints.HEADER], self._header(), resuming)
+        stored = ModelSource.from_dict(checkpoint[checkpoints.HEADER]["source"])
+        if self.policy.adapter and self.policy.adapter.may_differ_from(stored):
+            self._load_again_with_targets_by_name()
         checkpoint.pop("loops", None)
         if resuming:
             ahead = steps_ahead(self.trainer.datamodule, checkpoint)  # type: ignore[attr-defined]
             loop.limit_steps(self.trainer, *self._limits, ahead)
             loop.start_at(self.trainer, checkpoint["global_step"])
             load_inner_states(self.advantage, checkpoint.get(checkpoints.INNER_ESTIMATORS, {}))
+
+    def _load_again_with_targets_by_name(self) -> None:
+        """Lightning shows a checkpoint only once the model is built and, under FSDP, its optimiser too."""
+        strategy, self.source.targets_by_name = self.trainer.strategy, True
+        had_optimizer, strategy.optimizers = bool(strategy.optimizers), []
+        del self.policy
+        gc.collect()
+        self.configure_model()
+        if had_optimizer and self.trainer.state.fn == "fit":
+            strategy.setup_optimizers(self.trainer)
 
     def _header(self) -> dict[str, Any]:
         run = {"optimizer": self.optimization.optimizer, "seed": self.seed}

@@ -28,6 +28,7 @@ class ReasoningModule(Lifecycle):
 
     Args:
         name: A hub id or a folder: a causal language model, a vision-language model, or a LoRA adapter for one.
+        revision: A hub model's branch, tag or commit; by default its main branch.
         rewards: Each `correct`, `format`, `length`, `quality`, `feasible`, `file.py:function`, or a mapping with
             `function` and any of `name`, `weight`, `range` and `options`. By default, those that suit the data.
         answer_marker: Where the final answer is: `boxed`, after a text such as `Answer:`, in a tag such as `<answer>`,
@@ -76,6 +77,7 @@ class ReasoningModule(Lifecycle):
         rewards: list[Any] | None = None,
         answer_marker: str = "boxed",
         *,
+        revision: str | None = None,
         verifier_timeout: float = 5.0,
         reward_timeout: float | None = 1200.0,
         group_size: int = 8,
@@ -118,7 +120,14 @@ class ReasoningModule(Lifecycle):
         check_kinds(sampler=(sampler, Sampler), validation=(validation, ValidationSampling))
         check_kinds(lora=(lora, LoRA), loss=(loss, PolicyLoss))
         self.source = ModelSource(
-            str(name), lora, quantization, freeze_vision, processor_options or {}, trust_remote_code, context_length
+            str(name),
+            lora,
+            quantization,
+            freeze_vision,
+            processor_options or {},
+            trust_remote_code,
+            context_length,
+            revision,
         )
         self.source.chat_template = read_template(chat_template)
         self._make_encoder = partial(

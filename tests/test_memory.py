@@ -125,6 +125,13 @@ def test_a_cpu_unpacks_nf4_to_sample_so_it_is_offered_neither_that_nor_more_proc
     assert shortage(planned(*options, on_cpu=True)).endswith(". Choose a smaller model.name.")
 
 
+def test_lora_on_experts_holds_a_copy_of_them_for_the_backward_pass(planned):
+    plan = planned("qlora_7b_24gb", 24)
+    plan = replace(plan, shape=replace(plan.shape, adapted_experts=28 * 10**9))  # in 28 layers
+    copies = [in_gb(while_training(replace(plan, activation_checkpointing=on))) for on in (False, True)]
+    assert [parts["adapted copies of the experts"] for parts in copies] == [58, 4]
+
+
 def test_validation_holds_no_optimiser(planned):
     plan = planned("bnpo_math_1.5b", 48, "--model.sampler=vllm", trains=False)
     assert (while_training(plan), in_gb(while_sampling(plan))) == ({}, {"weights": 6.17, "vLLM": 19.2})

@@ -1,14 +1,31 @@
-"""vLLM's CPU worker, mended: with oneDNN, it goes on using the old output layer after tied embeddings are reloaded."""
+"""vLLM's CPU worker, mended.
+
+With oneDNN, it goes on using the old output layer after tied embeddings are reloaded. It also packs the experts for its
+kernel only when it makes that kernel, and so reads reloaded ones in the wrong order. With LoRA, it would choose
+a kernel for the experts that needs a GPU, even if no adapter may reach them.
+"""
+
+from unittest.mock import patch
 
 import torch
 from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, layer
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
     def load_model(self, *args, **kwargs):
         _custom_ops._supports_onednn = False
-        return super().load_model(*args, **kwargs)
+        with patch.object(
+            layer, "FusedMoEConfig", lambda **given: FusedMoEConfig(**given | {"is_lora_enabled": False})
+        ):
+            return super().load_model(*args, **kwargs)
+
+    def reload_weights(self, *args, **kwargs):
+        for module in self.get_model().modules():
+            if hasattr(module, "w13_weight"):
+                module.quant_method.moe_kernel = None
+        return super().reload_weights(*args, **kwargs)
 
 
 class SleepingWorker(Worker):

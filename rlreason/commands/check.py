@@ -25,6 +25,7 @@ _PROMPT_SETTINGS: dict[str, tuple[Any, Any]] = {  # the type and the default of 
     "stop_tokens": (list[str] | None, None),
     "stop_strings": (list[str] | None, None),
     "processor_options": (dict[str, Any] | None, None),
+    "revision": (str | None, None),
     "trust_remote_code": (bool, False),
 }
 _BATCH = 1024
@@ -62,6 +63,7 @@ def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:
 
     source = ModelSource(
         model.name,
+        revision=model.revision,
         processor_options=model.processor_options or {},
         trust_remote_code=model.trust_remote_code,
         chat_template=read_template(model.chat_template),

@@ -130,6 +130,8 @@ class CLI(LightningCLI):
         if self._header and not self.training:
             stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
             template = stored.pop("chat_template", None)
+            if config.model.name:  # a revision belongs to the stored name
+                stored.pop("revision", None)
             taken = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
             self.config = self.parser.parse_object(taken, config)
             if template and config.model.chat_template is True:

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Literal
 
-from rlreason.policy.shape import ModelShape
-
-_NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
+from rlreason.policy.shape import NF4_BYTES, ModelShape
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,10 @@ def while_training(plan: Plan) -> dict[str, float]:
     parts = _held(plan)
     parts["gradients"] = parts.get("gradients", 0) + _trained_bytes(plan) / plan.shards
     parts["activations"] = _activations(plan, plan.training)
+    if plan.lora and plan.shape.adapted_experts:
+        # A pass adds the adapter to a copy of the experts, and keeps it. One layer's copy also gets a gradient.
+        copies = (2 if plan.activation_checkpointing else plan.shape.layers + 1) / plan.shape.layers
+        parts["adapted copies of the experts"] = copies * plan.shape.adapted_experts * plan.compute_bytes
     if plan.strategy == "fsdp":
         # The embeddings, the running block and the next one are whole, as are their gradients until they are reduced.
         per_weight = plan.compute_bytes if plan.lora else 2 * plan.compute_bytes + 4
@@ -118,7 +120,7 @@ def _sampler(plan: Plan) -> dict[str, float]:
 
 def _model_bytes(plan: Plan, size: int) -> float:
     packed = plan.shape.linear * plan.nf4
-    return packed * _NF4_BYTES + (plan.shape.weights - packed) * size
+    return packed * NF4_BYTES + (plan.shape.weights - packed) * size
 
 
 def _trained_weights(plan: Plan) -> int:

@@ -28,11 +28,13 @@ def load_processor(source: ModelSource) -> Any:
     """The model's tokenizer or, if it comes with one for images, its processor. Either has the run's chat template."""
     name = source.name if Path(source.name, "tokenizer_config.json").exists() else source.base_name
     loader: Any = AutoTokenizer
-    if source.sees_images and _has_image_processor(name):
+    if source.sees_images and _has_image_processor(name, source.base_revision):
         import_extra("PIL", "vision")
         loader = AutoProcessor
     try:
-        processor = loader.from_pretrained(name, trust_remote_code=source.trust_remote_code, **source.processor_options)
+        processor = loader.from_pretrained(
+            name, revision=source.base_revision, trust_remote_code=source.trust_remote_code, **source.processor_options
+        )
     except (OSError, ValueError, ImportError) as error:
         if "torchvision" in str(error).casefold():
             import_extra("torchvision", "torchvision")
@@ -42,11 +44,11 @@ def load_processor(source: ModelSource) -> Any:
     return processor
 
 
-def _has_image_processor(name: str) -> bool:
+def _has_image_processor(name: str, revision: str | None) -> bool:
     """A model with a vision tower that was tuned on text is often saved with its tokenizer alone."""
     for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME):
         with suppress(OSError):
-            if cached_file(name, file):
+            if cached_file(name, file, revision=revision):
                 return True
     return False
 

@@ -83,11 +83,13 @@ def find_checkpoint(path: Path) -> Path:
 def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: bool) -> None:
     """Compare a checkpoint's header with the one that this run would write."""
     for setting in ("quantization", "lora"):
-        theirs, ours = stored["source"][setting], live["source"][setting]
+        theirs, ours = (_in_effect(header["source"][setting]) for header in (stored, live))
         require(theirs == ours, f"The checkpoint has model.{setting} {theirs}, and this run {ours}. Set the same.")
+    revision = f", and {revision} as model.revision" if (revision := stored["source"].get("revision")) else ""
     require(
         stored["fingerprint"] == live["fingerprint"],
-        f"The checkpoint was trained from another model, '{stored['source']['name']}'. Set that as model.name.",
+        f"The checkpoint was trained from another model, '{stored['source']['name']}'. "
+        f"Set that as model.name{revision}.",
     )
     if stored["source"].get("chat_template") != live["source"]["chat_template"]:
         warnings.warn("The checkpoint was trained with another model.chat_template than this run has.", stacklevel=1)
@@ -98,6 +100,13 @@ def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: boo
         )
         if stored["seed"] != live["seed"]:
             warnings.warn(f"The checkpoint's seed was {stored['seed']}; going on with {live['seed']}.", stacklevel=1)
+
+
+def _in_effect(setting: Any) -> Any:
+    """An older checkpoint lacks LoRA's switches. Its targets have many spellings, and the weights' names show them."""
+    if not isinstance(setting, dict):
+        return setting
+    return {key: value for key, value in setting.items() if value is not False and key != "target_modules"}
 
 
 def weight_shaped(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], str]]:

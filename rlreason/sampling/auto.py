@@ -15,6 +15,7 @@ from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.builtin import BuiltinSampler
 from rlreason.sampling.vllm_colocated import VLLMSampler
+from rlreason.sampling.vllm_common import sync_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def vllm_obstacle(source: ModelSource, device: torch.device, dtype: torch.dtype)
         return f"the run is on {device.type}, and vLLM needs a CUDA GPU"
     if source.has_adapter and not source.quantization and dtype == torch.float32:
         return "vLLM's LoRA kernels take no float32; to use vLLM, set trainer.precision bf16-mixed"
-    return _installation_obstacle(source) or _model_obstacle(source)
+    return _installation_obstacle(source) or _model_obstacle(source) or sync_obstacle(source)
 
 
 def _installation_obstacle(source: ModelSource) -> str | None:

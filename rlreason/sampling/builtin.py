@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from rlreason.errors import require
+from rlreason.policy.folding import adapter_folded
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import Branches, model_inputs
 from rlreason.rollout import Prompt, Sample
@@ -33,7 +34,7 @@ class BuiltinSampler(Sampler):
 
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
-        with self.policy.inference(), self._step.ready(self.policy):
+        with self.policy.inference(), adapter_folded(self.policy.model), self._step.ready(self.policy):
             yield
 
     def sample(

@@ -21,6 +21,7 @@ from rlreason.sampling.vllm_classes import classes_kept_usable
 from rlreason.sampling.vllm_common import (
     Weights,
     adapter_rank,
+    check_syncable,
     checked_sample,
     engine_prompt,
     sampling_params,
@@ -62,6 +63,7 @@ class VLLMSampler(Sampler):
         import_extra("vllm", "vllm")
         if source.quantization:
             import_extra("vllm_bnb_plugin", "vllm")
+        check_syncable(source)
 
     def start(self, policy: Policy, max_tokens: int | None) -> None:
         super().start(policy, max_tokens)
@@ -125,9 +127,10 @@ class VLLMSampler(Sampler):
         from vllm.config.lora import MaxLoRARanks
 
         policy, source = self.policy, self.policy.source
+        folder, tokenizer = source.base_folder(), policy.encoder.tokenizer.name_or_path
         options = {
-            "model": source.base_name,  # an adapter that the run started from arrives with the first sync
-            "tokenizer": policy.encoder.tokenizer.name_or_path,
+            "model": folder,  # an adapter that the run started from arrives with the first sync
+            "tokenizer": folder if tokenizer == source.base_name else tokenizer,
             "trust_remote_code": source.trust_remote_code,
             "dtype": self._dtype,
             "quantization": source.quantization and "bitsandbytes",

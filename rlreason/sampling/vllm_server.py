@@ -22,7 +22,14 @@ from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather, on_rank_zero, rank
 from rlreason.sampling.base import Sampler, SamplingSettings
 from rlreason.sampling.vllm_client import Client
-from rlreason.sampling.vllm_common import Weights, checked_sample, engine_prompt, sampling_params, send_weights
+from rlreason.sampling.vllm_common import (
+    Weights,
+    check_syncable,
+    checked_sample,
+    engine_prompt,
+    sampling_params,
+    send_weights,
+)
 
 _URL = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/\S*)?")
 _ADAPTER = "rlreason"
@@ -64,6 +71,7 @@ class VLLMServerSampler(Sampler):
             require(torch.cuda.is_available() and not source.has_adapter, _NEEDS_FOLDER)
             import_extra("vllm", "vllm")
         on_rank_zero(lambda: self._check_server(source))
+        check_syncable(source)
 
     def start(self, policy: Policy, max_tokens: int | None) -> None:
         super().start(policy, max_tokens)
@@ -82,7 +90,7 @@ class VLLMServerSampler(Sampler):
         if lost and self._nccl:
             self._nccl.close()
         if lost or weights_changed:
-            send_weights(self.policy, self._sync if rank() == 0 else lambda _: None)
+            send_weights(self.policy, self._sync if rank() == 0 else lambda _: None, self.policy.compute_dtype)
         yield
         if gather(lambda: rank() == 0 and not self._holds_our_weights())[0]:
             fault = "restarted during a rollout, or another run changed its weights"
@@ -165,7 +173,7 @@ class VLLMServerSampler(Sampler):
             if self.policy.adapter:
                 self.policy.adapter.save(dict(weights), folder)
             else:
-                on_cpu = {name: weight.to("cpu", self.policy.compute_dtype).contiguous() for name, weight in weights}
+                on_cpu = {name: weight.cpu().contiguous() for name, weight in weights}
                 save_file(on_cpu, folder / "model.safetensors")
         except (OSError, SafetensorError) as error:
             raise SamplerError(f"Cannot write the weights to model.sampler.shared_folder: {error}") from error
