@@ -57,7 +57,7 @@ def public_surface(capture):
                 yield from arguments(path, value)
     yield from members("rlreason.rollout.Group", Group)
     yield from (f"fit --{key}" for key in CLI([]).config.keys())  # noqa: SIM118
-    for command in ("export", "inspect", "score", "report"):
+    for command in ("export", "inspect", "score", "report", "probe"):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         yield from sorted(

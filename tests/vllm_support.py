@@ -88,10 +88,10 @@ def largest_gap(policy, prompts, groups, temperature=1.0):
 
 
 @contextmanager
-def started(sampler, folder, device="cpu", precision="32-true", **options):
+def started(sampler, folder, device="cpu", precision="32-true", float32_head=False, **options):
     source = ModelSource(folder, **options)
     sampler.check(source)
-    sampler.start(Policy(PromptEncoder(source), torch.device(device), precision), 512)
+    sampler.start(Policy(PromptEncoder(source), torch.device(device), precision, float32_head=float32_head), 512)
     try:
         yield sampler
     finally:

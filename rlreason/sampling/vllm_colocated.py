@@ -128,6 +128,7 @@ class VLLMSampler(Sampler):
 
         policy, source = self.policy, self.policy.source
         folder, tokenizer = source.base_folder(), policy.encoder.tokenizer.name_or_path
+        overrides = {"max_position_embeddings": source.context_length, "head_dtype": policy.float32_head and "float32"}
         options = {
             "model": folder,  # an adapter that the run started from arrives with the first sync
             "tokenizer": folder if tokenizer == source.base_name else tokenizer,
@@ -135,7 +136,7 @@ class VLLMSampler(Sampler):
             "dtype": self._dtype,
             "quantization": source.quantization and "bitsandbytes",
             "max_model_len": max_tokens,
-            "hf_overrides": {"max_position_embeddings": source.context_length} if source.context_length else None,
+            "hf_overrides": {name: value for name, value in overrides.items() if value} or None,
             "gpu_memory_utilization": self.gpu_memory_utilization,
             "enable_sleep_mode": self._sleeps,
         }

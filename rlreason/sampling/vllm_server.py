@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import uuid
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -78,6 +79,8 @@ class VLLMServerSampler(Sampler):
         self._version: str | None = None  # this and the next two are kept by rank 0 alone
         self._folder: TemporaryDirectory[str] | None = None
         self._nccl = None
+        if policy.float32_head:
+            on_rank_zero(self._warn_of_rounded_logits)
         if not self.shared_folder:
             from rlreason.sampling.vllm_nccl import NCCLSender
 
@@ -118,6 +121,14 @@ class VLLMServerSampler(Sampler):
             self._folder.cleanup()
         if self._nccl:
             self._nccl.close()
+
+    def _warn_of_rounded_logits(self) -> None:
+        model = self._client.call("/server_info?config_format=json")["vllm_config"]["model_config"]
+        if "float32" not in f"{model['dtype']} {(model['hf_overrides'] or {}).get('head_dtype')}":
+            flag = """--hf-overrides '{"head_dtype": "float32"}'"""
+            warnings.warn(
+                f"model.float32_head does not reach the server unless it is started with {flag}.", stacklevel=1
+            )
 
     def _check_server(self, source: ModelSource) -> None:
         config = self._client.call("/server_info?config_format=json")["vllm_config"]
