@@ -21,7 +21,6 @@ def test_the_engine_keeps_its_logits_in_float32(tiny):
 def test_a_server_without_the_flag_gets_a_warning(tiny, tmp_path, request, overrides):
     server = Server(text_model(tiny), tmp_path / "log", ON_CPU | {"dtype": "bfloat16", "hf_overrides": overrides})
     request.addfinalizer(server.kill)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        with started(Remote(server.url, str(tmp_path / "shared")), text_model(tiny), **OPTIONS):
-            pass
-    assert any("--hf-overrides" in str(warning.message) for warning in caught) == (overrides == "{}")
+    sampler = started(Remote(server.url, str(tmp_path / "shared")), text_model(tiny), **OPTIONS)
+    with warnings.catch_warnings(record=True, action="always") as caught, sampler:
+        assert any("--hf-overrides" in str(warning.message) for warning in caught) == (overrides == "{}")

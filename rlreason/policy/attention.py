@@ -7,16 +7,13 @@ a forward pass that is given a `layout` lets it decide which tokens see which, a
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
-
-if TYPE_CHECKING:
-    from rlreason.policy.recurrent import Mixer
 
 Index = TypeVar("Index", int, Tensor)
 
@@ -66,8 +63,8 @@ class Layout(Protocol):
         """All `[batch, heads, tokens, head size]`."""
         ...
 
-    def recur(self, mixer: "Mixer", hidden: Tensor) -> Tensor:
-        """Run a recurrent layer on `[batch, tokens, hidden size]`."""
+    def recur(self, mixer: Any, hidden: Tensor) -> Tensor:
+        """Run a recurrent layer, which is a `Mixer`, on `[batch, tokens, hidden size]`."""
         ...
 
 
