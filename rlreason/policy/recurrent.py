@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +123,7 @@ class _StateCache:
         return bool(self._initial)
 
     @property
-    def layers(self) -> dict[int, "_StateCache"]:
+    def layers(self) -> dict[int, Self]:
         return {self._index: self}
 
     @property
