@@ -1,10 +1,18 @@
 import csv
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
+
+from rlreason.errors import writing
+from rlreason.runtime.folder import keep_damaged, replacing
+
+Row = dict[str, Any]
+
+_OPEN_ROWS = 2  # callbacks log to the step that has just ended, and to the one that is about to start
 
 
 class CSVMetrics(Logger):
@@ -15,9 +23,10 @@ class CSVMetrics(Logger):
 
     def __init__(self, save_dir: str | Path) -> None:
         super().__init__()
-        self._file = Path(save_dir, "metrics.csv")
+        self._file = Path(save_dir, "metrics.csv").expanduser().absolute()
         self._columns: list[str] = []
-        self._last_step: int | None = None
+        self._open_rows: dict[int, Row] = {}  # the file's last rows, which can change without touching the others
+        self._size = 0
 
     @property
     def save_dir(self) -> str:
@@ -38,23 +47,72 @@ class CSVMetrics(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = step or 0
         row = {"step": step} | {name: float(value) for name, value in metrics.items() if name not in ("step", "epoch")}
-        if self._last_step is not None and step > self._last_step and row.keys() <= set(self._columns):
-            with self._file.open("a", newline="", encoding="utf-8") as stream:
-                csv.DictWriter(stream, self._columns).writerow(row)
-            self._last_step = step
+        fits = self._open_rows and step >= min(self._open_rows) and row.keys() <= set(self._columns)
+        if fits and self._file.exists() and self._file.stat().st_size == self._size:
+            self._write_end(_merged(self._open_rows, row))
         else:
-            self._rewrite(step, row)
+            last_step = max([step, *self._open_rows])
+            self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
 
-    def _rewrite(self, step: int, row: dict[str, Any]) -> None:
-        self._last_step = max(step, self._last_step or 0)
-        lines = self._file.read_text(encoding="utf-8").split("\n")[:-1] if self._file.exists() else []  # whole lines
-        rows = {int(old["step"]): old for old in csv.DictReader(lines) if int(old["step"]) <= self._last_step}
-        rows[step] = rows.get(step, {}) | row
-        self._columns = list(dict.fromkeys(name for each in rows.values() for name in each))
-        partial = self._file.with_name(".metrics.csv.partial")
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", newline="", encoding="utf-8") as stream:
-            writer = csv.DictWriter(stream, self._columns)
-            writer.writeheader()
-            writer.writerows(rows[number] for number in sorted(rows))
-        partial.replace(self._file)
+    def finalize(self, status: str) -> None:
+        self._open_rows = {}  # the next `fit` may start from an earlier step
+
+    def _write_end(self, rows: dict[int, Row]) -> None:
+        before, after = self._text(self._open_rows.values()), self._text(rows.values())
+        start = self._size - len(before)
+        with writing(self._file):
+            try:
+                self._overwrite(start, after)
+            except OSError:
+                self._overwrite(start, before)  # that needs no new space
+                raise
+        self._remember(rows, start + len(after))
+
+    def _overwrite(self, start: int, text: bytes) -> None:
+        with self._file.open("r+b") as stream:
+            stream.seek(start)
+            stream.write(text)
+            stream.truncate()
+
+    def _write_all(self, rows: dict[int, Row]) -> None:
+        self._columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+        text = self._text([{name: name for name in self._columns}, *rows.values()])
+        with replacing(self._file) as stream:
+            stream.write(text)
+        self._remember(rows, len(text))
+
+    def _remember(self, rows: dict[int, Row], size: int) -> None:
+        self._open_rows, self._size = dict(list(rows.items())[-_OPEN_ROWS:]), size
+
+    def _text(self, rows: Iterable[Row]) -> bytes:
+        csv.DictWriter(text := io.StringIO(), self._columns).writerows(rows)
+        return text.getvalue().encode()
+
+    def _read(self) -> dict[int, Row]:
+        text = self._file.read_text(encoding="utf-8-sig", errors="replace") if self._file.is_file() else ""
+        header, *lines = text.split("\n")
+        columns = _cells(header)
+        found = [_parsed(line.rpartition("\0")[2], columns) for line in lines]  # a crashed disk leaves NULs
+        # A kill can leave the last line unfinished.
+        if "\0" in text or not all(row or not line.strip() for row, line in zip(found[:-1], lines, strict=False)):
+            keep_damaged(self._file)
+        return {int(row["step"]): row for row in found if row}
+
+
+def _merged(rows: dict[int, Row], row: Row) -> dict[int, Row]:
+    return dict(sorted((rows | {row["step"]: rows.get(row["step"], {}) | row}).items()))
+
+
+def _cells(line: str) -> list[str]:
+    try:
+        return next(csv.reader([line]), [])
+    except csv.Error:
+        return []
+
+
+def _parsed(line: str, columns: list[str]) -> Row | None:
+    try:
+        row = dict(zip(columns, _cells(line), strict=True))
+        return {name: cell and float(cell) for name, cell in row.items()} | {"step": int(row["step"])}
+    except (ValueError, KeyError):
+        return None

@@ -3,16 +3,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
-from rlreason.errors import require
+from rlreason.errors import require, writing
 from rlreason.policy.export import export_weights
 from rlreason.runtime.distributed import on_rank_zero
+from rlreason.runtime.folder import FolderWriter
 
 logger = logging.getLogger(__name__)
 
 
-class FinalModel(Callback):
+class FinalModel(FolderWriter):
     """When `fit` ends, writes `model/`, which plain transformers loads, and after LoRA also `adapter/`.
 
     Args:
@@ -40,6 +41,7 @@ class FinalModel(Callback):
         model = root / "model" if self.merge or not policy.adapter else None
         adapter = root / "adapter" if policy.adapter else None
         dtype = getattr(torch, self.dtype)
-        on_rank_zero(lambda: export_weights(policy.origin, weights, dtype, model, adapter))
+        write = writing(model or root / "adapter")(export_weights)
+        on_rank_zero(lambda: write(policy.origin, weights, dtype, model, adapter))
         self._has_written = True
         logger.info(f"The trained model is in {model or adapter}")

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from rlreason.errors import require
+from rlreason.errors import require, writing
 from rlreason.rollout import Group, Rewards
+from rlreason.runtime.folder import FolderWriter, keep_damaged, replacing
 
 
-class SampleLog(Callback):
+class SampleLog(FolderWriter):
     """Writes some of each step's completions to `samples.jsonl`, and one group to TensorBoard.
 
     `groups.jsonl` gets every group's mean reward, rescaled from its declared range to [0, 1], as BNPO sees it.
@@ -29,10 +30,8 @@ class SampleLog(Callback):
         self._samples = Path(trainer.default_root_dir, "samples.jsonl")
         self._means = self._samples.with_name("groups.jsonl")
         for file in (self._samples, self._means):
-            if trainer.is_global_zero and file.exists():
-                with file.open("rb") as lines:
-                    whole = (line for line in lines if line.endswith(b"\n"))
-                    os.truncate(file, sum(len(x) for x in whole if json.loads(x)["step"] <= trainer.global_step))
+            if trainer.is_global_zero and file.is_file():
+                _cut_back(file, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
@@ -54,6 +53,31 @@ class SampleLog(Callback):
                 add_text("samples", "\n".join(f"    {line}" for line in shown), step)  # indented: code, not markup
 
 
+def _cut_back(file: Path, last_step: int) -> None:
+    kept, is_damaged = 0, False
+    with file.open("rb") as lines:
+        for line in lines:
+            step, is_ended = _step_of(line), line.endswith(b"\n")
+            is_wanted = step is not None and step <= last_step
+            kept += len(line) * is_wanted
+            is_damaged |= step is None if is_ended else is_wanted  # a kill can leave an unwanted line unfinished
+    if not is_damaged:
+        os.truncate(file, kept)
+        return
+    keep_damaged(file)
+    with file.open("rb") as lines, replacing(file) as mended:
+        for line in (line.rpartition(b"\0")[2].rstrip() + b"\n" for line in lines):  # a crashed disk leaves NULs
+            if (step := _step_of(line)) is not None and step <= last_step:
+                mended.write(line)
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        return int(json.loads(line.decode("utf-8-sig"))["step"])
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
 def _rescaled_means(rewards: Rewards) -> list[float | None]:
     low, high = rewards.total_range
     means = ((rewards.total - low) / (high - low)).nanmean(dim=-1)
@@ -72,6 +96,7 @@ def completion_records(group: Group, reward_names: list[str]) -> Iterator[dict[s
 
 
 def append_lines(file: Path, records: list[dict[str, Any]]) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a") as stream:
-        stream.writelines(json.dumps(record, default=str) + "\n" for record in records)
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a") as stream:
+            stream.writelines(json.dumps(record, default=str) + "\n" for record in records)

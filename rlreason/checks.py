@@ -1,26 +1,43 @@
 """Refusing settings that cannot work, before the model loads."""
 
+import math
 import warnings
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from rlreason.errors import require
+from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.optimization import Optimization
 from rlreason.policy.source import ModelSource
 from rlreason.rewards import Scorer
 from rlreason.runtime.strategy import FSDP2Strategy
 
+_MOST = 2**20  # of completions in a step, and of any other count; beyond it a run would only stall
+
 
 def check_sampling(group_size: int, temperature: float, resample_attempts: int) -> None:
     require(group_size > 1, f"model.group_size is {group_size}, but a baseline needs 2 or more. Try 8.")
     require(temperature > 0, f"model.temperature is {temperature}, but training must explore. Try 1.0.")
-    require(resample_attempts >= 0, "model.resample_attempts must be 0 or more.")
+    require(temperature < math.inf, "model.temperature must be finite. Try 1.0.")
+    require(0 <= resample_attempts <= _MOST, f"model.resample_attempts must be 0 or more, and at most {_MOST:,}.")
+    check_counts(group_size=group_size)
 
 
 def check_counts(**counts: int) -> None:
     for setting, count in counts.items():
         require(count > 0, f"model.{setting} must be at least 1, not {count}.")
+        require(count <= _MOST or "tokens" in setting, f"model.{setting} must be at most {_MOST:,}, not {count:,}.")
+
+
+def check_step(prompts: int, group_size: int, loss: PolicyLoss) -> None:
+    require(
+        prompts * group_size <= _MOST,
+        f"A step would have {prompts * group_size:,} completions, and the limit is {_MOST:,}. "
+        "Lower data.prompts_per_step or model.group_size.",
+    )
+    for name in ("kl_weight", "entropy_weight"):
+        require(getattr(loss, name) < math.inf, f"model.loss.{name} must be finite.")
 
 
 def check_kinds(**settings: tuple[Any, type]) -> None:
@@ -37,6 +54,8 @@ def check_training(trainer: Trainer, source: ModelSource, scorer: Scorer, optimi
         "8-bit optimisers cannot hold FSDP's shards. Use model.optimizer adamw, or trainer.strategy ddp.",
     )
     optimization.check_limits(trainer.max_steps)
+    if trainer.early_stopping_callbacks and not trainer.datamodule.val_sets:  # type: ignore[attr-defined]
+        warnings.warn("EarlyStopping checks after each validation, so without data.val it never fires.", stacklevel=1)
     if trainer.precision == "bf16-true":
         require(not source.has_adapter, "With LoRA use bf16-mixed, which keeps the frozen weights in bfloat16 too.")
         warnings.warn("In bf16-true, most updates at RL's learning rates round away. Use bf16-mixed.", stacklevel=1)

@@ -4,13 +4,17 @@ import argparse
 import logging
 import os
 import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 from rlreason import __version__
-from rlreason.errors import RLReasonError, printable, require, suggestion
+from rlreason.errors import RLReasonError, Stopped, causes, full_disk, printable, require, suggestion, who_exited
+from rlreason.runtime.output import discard, unbreakable_output
 
 _COMMANDS = {
     "fit": ("train", "train a model"),
@@ -36,19 +40,69 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command.startswith("-"):
         parser.parse_args([command])
+    status = 1
+    try:
+        with unbreakable_output() if command in ("fit", "validate") else nullcontext():
+            status = _status_of(command, options)
+    finally:
+        if status and arguments is None:
+            _end_despite_threads(status)
+    if status:
+        sys.exit(status)
+
+
+def _status_of(command: str, options: list[str]) -> int:
+    """Run the command. The status is 0 only if it did all its work."""
     logger = logging.getLogger("rlreason")
     logger.setLevel(logging.INFO if _rank() == 0 else logging.WARNING)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    thread_hook = threading.excepthook  # TensorBoard's thread would print a traceback, and then fail the run as well
+    threading.excepthook = lambda failure: None if full_disk(failure.exc_value) else thread_hook(failure)
     try:
         require(command in _COMMANDS, f"There is no command '{command}'. {suggestion(command, _COMMANDS)}")
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             getattr(import_module(f"rlreason.commands.{_COMMANDS[command][0]}"), command)(options)
-    except RLReasonError as error:
-        _say(f"error on rank {_rank()}" if _rank() else "error", error)
-        sys.exit(2)
-    except BrokenPipeError:  # such as after `rlreason inspect FILE | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Stopped as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns that into status 1
+            return 130
+        *_, (frame, _) = traceback.walk_tb(stop.__traceback__)
+        if frame.f_globals.get("__name__", "").endswith("argparse"):
+            raise  # as after --help
+        return _refuse(who_exited(stop), stop)
+    except Exception as error:
+        if isinstance(error, RLReasonError):
+            return _refuse(error, error)
+        if complaint := full_disk(error):
+            return _refuse(f"A file cannot be written ({complaint}). Free some space.", error)
+        if not isinstance(error, BrokenPipeError) or command in ("fit", "validate"):
+            raise
+        discard(sys.stdout)  # such as after `rlreason inspect FILE | head`
+    finally:
+        threading.excepthook = thread_hook
+    return 0
+
+
+def _refuse(message: object, error: BaseException) -> int:
+    notes = [note for cause in causes(error) for note in getattr(cause, "__notes__", [])]
+    _say(f"error on rank {_rank()}" if _rank() else "error", " ".join([str(message), *notes]))
+    return 2
+
+
+def _end_despite_threads(status: int) -> None:
+    """Python waits for its threads before it exits, and those of a reward that hung would never end."""
+
+    def end() -> None:
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            os._exit(status)
+
+    timer = threading.Timer(5, end)
+    timer.daemon = True
+    timer.start()
 
 
 def _rank() -> int:

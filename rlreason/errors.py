@@ -1,9 +1,12 @@
 """The errors that a user can mend. The command line prints them as one line, without a traceback."""
 
 import difflib
+import errno
 import importlib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 
@@ -17,6 +20,27 @@ class SamplerError(RLReasonError):
     """The sampler is unreachable or holds the wrong weights. The policy is intact, so the run saves a checkpoint."""
 
     on_all_ranks = True
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. The exit status is 128 plus its number."""
+
+    def __init__(self, code: int = 1) -> None:
+        super().__init__(code)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, then the exception that led to it, and so on."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def who_exited(stop: SystemExit) -> str:
+    frames = [frame for frame in traceback.extract_tb(stop.__traceback__) if not frame.filename.startswith("<frozen")]
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}"
+    call = f"sys.exit({', '.join(map(repr, stop.args))})"
+    return f"{place} called {call} before the work was done. To end a run on purpose, set trainer.should_stop."
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -52,6 +76,23 @@ def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise RLReasonError(f"Out of memory while {activity}. Lower {settings}.") from error
         raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or "(os error " in str(error):  # the words of safetensors and tokenizers
+            reason = getattr(error, "strerror", None) or error
+            raise RLReasonError(f"Cannot write {path} ({reason}). Check its free space and permissions.") from error
+        raise
+
+
+def full_disk(error: BaseException | None) -> OSError | None:
+    """The system's complaint, if a lack of space led to `error`."""
+    numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return next((cause for cause in causes(error) if isinstance(cause, OSError) and cause.errno in numbers), None)
 
 
 def printable(value: object) -> str:

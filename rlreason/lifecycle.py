@@ -12,12 +12,12 @@ from torch import Tensor
 
 from rlreason.advantage import AdvantageCallback, the_advantage
 from rlreason.advantage_state import inner_states, load_inner_states, warn_if_not_resumable
-from rlreason.checks import check_training
+from rlreason.checks import check_counts, check_step, check_training
 from rlreason.collect import Collector
 from rlreason.data.module import ProblemData
-from rlreason.errors import RLReasonError, out_of_memory_advice, require
+from rlreason.errors import RLReasonError, Stopped, out_of_memory_advice, require
 from rlreason.learn.loss import PolicyLoss
-from rlreason.learn.optimization import Optimization
+from rlreason.learn.optimization import Optimization, check_weights
 from rlreason.learn.update import Learner
 from rlreason.memory.check import warn_of_memory
 from rlreason.policy.encoder import PromptEncoder
@@ -26,7 +26,9 @@ from rlreason.policy.source import ModelSource
 from rlreason.rewards import Scorer
 from rlreason.runtime import checkpoint as checkpoints
 from rlreason.runtime import loop
+from rlreason.runtime.guard import Guard
 from rlreason.runtime.precision import full_precision
+from rlreason.runtime.signals import Interrupted
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import Sampler, SamplingSettings
 
@@ -54,7 +56,7 @@ class Lifecycle(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.reference: Policy | None = None
-        self.is_mid_update = False  # some of a rollout's optimiser steps are done, but not all
+        self.is_mid_update = False  # the weights are those of no whole step, and must not be saved
 
     # Setting up
 
@@ -63,6 +65,8 @@ class Lifecycle(LightningModule):
         trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
         require(isinstance(data, ProblemData), "Give the Trainer its data as datamodule=rlreason.ProblemData(...).")
         loop.adapt_trainer(trainer)
+        Guard.join(trainer)
+        self.is_mid_update = False
         self.source.check()
         self.sampler.check(self.source)
         if stage == "fit":
@@ -74,6 +78,8 @@ class Lifecycle(LightningModule):
                 f"model.minibatches_per_rollout cannot exceed data.prompts_per_step ({data.prompts_per_step}).",
             )
             check_training(trainer, self.source, self.scorer, self.optimization)
+            check_step(data.prompts_per_step, self.sampling.count, self.loss)
+        check_counts(**{"validation.samples": self.validation.count})
         self.encoder = PromptEncoder(self.source, self.chat_template, self.stop_tokens)
         self._max_new_tokens = max(self.validation.max_new_tokens, self.sampling.max_new_tokens * (stage == "fit"))
         room = self.encoder.room_for_prompt(self._max_new_tokens)
@@ -135,9 +141,8 @@ class Lifecycle(LightningModule):
         try:
             with full_precision(self.device), advice:
                 yield
-        except BaseException:
-            self.teardown("failed")  # Lightning would not, and a notebook would keep the workers and the engine
-            raise
+        except Interrupted:
+            raise Stopped from None
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         strategy = self.trainer.strategy
@@ -147,17 +152,28 @@ class Lifecycle(LightningModule):
 
     def _step_optimizer(self, ends_rollout: bool) -> None:
         """Lightning counts only the calls through its wrapper, so `global_step` counts rollouts."""
-        optimizer, self.is_mid_update = self.trainer.optimizers[0], not ends_rollout
+        optimizer = self.trainer.optimizers[0]
         if ends_rollout:
             self.optimizers().step()  # type: ignore[union-attr]
         else:
             self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
         optimizer.zero_grad()
+        if ends_rollout:
+            check_weights(list(self.policy.trainable().values()))
+            self.is_mid_update = False
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.is_mid_update = True
 
     def on_train_batch_end(self, *_: Any) -> None:
         if self.global_step == 1:
             warn_if_not_resumable(self.advantage)
         loop.validate_if_last(self.trainer)
+
+    def on_train_end(self) -> None:
+        for stopper in self.trainer.early_stopping_callbacks if self.trainer.should_stop else []:
+            if stopper.stopping_reason_message:
+                self.print(f"Stopped early, after step {self.global_step}. {stopper.stopping_reason_message}")
 
     # Checkpoints
 

@@ -69,9 +69,10 @@ def refusal(capsys, call, *options):
     capsys.readouterr()
     with pytest.raises(SystemExit) as stopped:
         call(*options)
-    (line,) = capsys.readouterr().err.splitlines()
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 1, lines
     assert stopped.value.code == 2
-    return line
+    return lines[0]
 
 
 def test_fit_fills_the_run_folder(fit, capsys):
@@ -241,6 +242,22 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("--model.quux 1", "See --help"),
         ("--trainer.precision 64", "Use 32-true or bf16-mixed."),
         ("--trainer.strategy fspd", "fspd"),
+        ("--trainer.strategy ddp_spawn", "Use trainer.strategy ddp"),
+        ("--trainer.strategy ddp_fork", "Use trainer.strategy ddp"),
+        ("--trainer.strategy ddp_notebook_find_unused_parameters_true", "Use trainer.strategy ddp"),
+        ("--trainer.default_root_dir train.jsonl/runs/first", "train.jsonl is a file"),
+        ("trainer: {logger: {class_path: MLFlowLogger}}", "mlflow"),
+        ("--seed_everything 1099511627776", "from 0 to 4294967295"),
+        ("--seed_everything -1", "from 0 to 4294967295"),
+        ("model: {learning_rate: .inf}", "model.learning_rate must be 0 or more and finite"),
+        ("model: {learning_rate: 1e300}", "model.learning_rate must be 0 or more and finite"),
+        ("model: {weight_decay: .nan}", "model.weight_decay must be 0 or more and finite"),
+        ("model: {temperature: .inf}", "model.temperature must be finite"),
+        ("model: {loss: {kl_weight: .inf}}", "model.loss.kl_weight must be finite"),
+        ("--model.group_size 1000000000", "at most 1,048,576"),
+        ("--model.passes_per_rollout 1000000000", "at most 1,048,576"),
+        ("--model.validation.samples 1000000000", "at most 1,048,576"),
+        ("--data.prompts_per_step 1000000000", "4,000,000,000 completions"),
     ],
 )
 def test_a_mistake_gets_one_line_before_the_model_loads(fit, tiny, tmp_path, capsys, mistake, message):

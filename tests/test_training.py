@@ -37,11 +37,13 @@ def constant(completions):
 
 
 class Crash(Callback):
+    """Between a rollout's two updates, where nothing can be saved."""
+
     def __init__(self, step):
         self.step = step
 
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == self.step:
+    def on_before_optimizer_step(self, trainer, module, *_):
+        if trainer.global_step == self.step and module.is_mid_update:
             raise ZeroDivisionError
 
 

@@ -4,7 +4,7 @@ import re
 from difflib import SequenceMatcher
 from typing import Any, NoReturn
 
-from rlreason.errors import RLReasonError
+from rlreason.errors import RLReasonError, causes
 
 _KINDS = {
     "bool": "true or false",
@@ -32,9 +32,7 @@ _ADVICE = {
 
 def reason_behind(error: BaseException | None) -> RLReasonError | None:
     """Our own message, if jsonargparse wrapped one in its own."""
-    if error is None or isinstance(error, RLReasonError):
-        return error
-    return reason_behind(error.__cause__ or error.__context__)
+    return next((cause for cause in causes(error) if isinstance(cause, RLReasonError)), None)
 
 
 class OneLineErrors:

@@ -2,10 +2,11 @@
 
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,11 @@ from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
 from rlreason.commands.parsing import OneLineErrors, reason_behind
 from rlreason.data.module import ProblemData
-from rlreason.errors import RLReasonError, require, suggestion
+from rlreason.errors import RLReasonError, causes, require, suggestion
 from rlreason.imports import import_object
 from rlreason.module import ReasoningModule
 from rlreason.runtime.checkpoint import find_checkpoint, newest_checkpoint, read_header
+from rlreason.runtime.folder import locked, replacing
 from rlreason.runtime.loop import check_flags
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import SAMPLERS, Sampler
@@ -49,16 +51,22 @@ _TRAINER_DEFAULTS = {
 
 def fit(options: list[str]) -> None:
     cli = CLI(options)
+    writes = cli.trainer.is_global_zero and not cli.trainer.fast_dev_run
+    with locked(cli.folder) if writes else nullcontext():  # before a logger opens it or another rank is started
+        _check_folder(cli)
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint)
+
+
+def _check_folder(cli: "CLI") -> None:
     folder, checkpoint = cli.folder, cli.checkpoint
-    if cli.config.ckpt_path == "last" and checkpoint is None:
+    if cli.wants_last and checkpoint is None:
         require(not _holds_model(folder), f"{folder} holds a finished run but no checkpoint. Choose another folder.")
         logger.info(f"There is no checkpoint in {folder}, so the run starts afresh.")
-    elif not checkpoint or checkpoint.resolve().parent not in cli.checkpoint_folders:
+    elif not cli.wants_last and (not checkpoint or checkpoint.resolve().parent not in cli.checkpoint_folders):
         require(
             not _holds_training(folder),
             f"{folder} already holds a run. Go on with --ckpt_path last, or choose another --trainer.default_root_dir.",
         )
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
 
 
 def validate(options: list[str]) -> None:
@@ -79,8 +87,8 @@ class _SaveConfig(Callback):
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         """Only now, so that a resume that is refused leaves the run's own settings as they were."""
         if trainer.is_global_zero:
-            Path(trainer.default_root_dir).mkdir(parents=True, exist_ok=True)
-            Path(trainer.default_root_dir, "config.yaml").write_text(self.text, encoding="utf-8")
+            with replacing(Path(trainer.default_root_dir, "config.yaml")) as stream:
+                stream.write(self.text.encode())
 
 
 class CLI(LightningCLI):
@@ -90,7 +98,8 @@ class CLI(LightningCLI):
         self.training = training
         self._spellings: dict[str, str] = {}
         _quieten()
-        with _short_names(self._spellings):
+        self._home = Path.cwd()
+        with _short_names(self._spellings), chdir(self._home):  # a user's file may change folder as it is imported
             super().__init__(
                 ReasoningModule,
                 ProblemData,
@@ -114,15 +123,25 @@ class CLI(LightningCLI):
         parser.add_class_arguments(callbacks.Evaluation, "evaluation")
         parser.add_class_arguments(callbacks.FinalModel, "final_model")
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        with chdir(self._home):
+            super().parse_arguments(parser, args)
+        seed = self.config.seed_everything
+        require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
+
     def before_instantiate_classes(self) -> None:
         config = self.config
-        self.folder = Path(config.trainer.default_root_dir or ".")
-        require(not self.folder.is_file(), f"trainer.default_root_dir must be a folder, and {self.folder} is a file.")
+        self.folder = Path(config.trainer.default_root_dir or ".").expanduser().absolute()
+        for path in (self.folder, *self.folder.parents):
+            require(not path.is_file(), f"trainer.default_root_dir must be a folder, and {path} is a file.")
         given = config.trainer.callbacks
         elsewhere = (each.get("init_args.dirpath") for each in (given if isinstance(given, list) else [given]) if each)
         self.checkpoint_folders = [Path(path).resolve() for path in (self.folder / "checkpoints", *elsewhere) if path]
         self.checkpoint: Path | None = None
-        if config.ckpt_path == "last":
+        # SLURM starts a requeued job with its first command, which must not take the run back to where that began.
+        is_requeued = self.training and int(os.environ.get("SLURM_RESTART_COUNT", 0)) and _holds_training(self.folder)
+        self.wants_last = config.ckpt_path == "last" or is_requeued
+        if self.wants_last:
             self.checkpoint = newest_checkpoint(*self.checkpoint_folders)
         elif config.ckpt_path:
             self.checkpoint = find_checkpoint(Path(config.ckpt_path))
@@ -135,8 +154,10 @@ class CLI(LightningCLI):
     def instantiate_classes(self) -> None:
         try:
             super().instantiate_classes()
-        except ValueError as error:
-            raise reason_behind(error) or error from None
+        except (ValueError, ImportError) as error:
+            missing = next((cause for cause in causes(error) if isinstance(cause, ImportError)), None)
+            lacking = missing and RLReasonError(f"A logger or callback needs a package that is missing: {missing}")
+            raise reason_behind(error) or lacking or error from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         parts, settings = self.config_init, dict(self.config_init.trainer)
@@ -150,7 +171,9 @@ class CLI(LightningCLI):
         if self.training and not settings["fast_dev_run"]:
             ours += [_SaveConfig(self._config_text()), parts.samples, parts.final_model]
             ours += [] if settings["enable_checkpointing"] is False else [parts.checkpoints]
-        settings["callbacks"] = given + [own for own in ours if not any(type(c) is type(own) for c in given)]
+        # Ours come first, so that a step is logged even if one of the user's then fails.
+        settings["callbacks"] = [own for own in ours if not any(type(c) is type(own) for c in given)] + given
+        settings["default_root_dir"] = self.folder
         settings["logger"] = self._loggers(settings["logger"]) if self.training else False
         if settings["max_steps"] == -1 and settings["max_epochs"] is settings["max_time"] is None:
             settings["max_epochs"] = 1
@@ -183,8 +206,8 @@ class CLI(LightningCLI):
 
 def _holds_training(folder: Path) -> bool:
     """A run that failed before its first step left nothing worth keeping."""
-    logged = any("time/step" in path.read_text() for path in folder.glob("metrics.csv"))
-    return logged or _holds_model(folder) or any(folder.glob("checkpoints/*.ckpt"))
+    logged = any(path.is_file() and b"time/step" in path.read_bytes() for path in folder.glob("metrics.csv"))
+    return logged or _holds_model(folder) or not all(map(Path.is_symlink, folder.glob("checkpoints/*.ckpt")))
 
 
 def _holds_model(folder: Path) -> bool:

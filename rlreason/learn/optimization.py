@@ -37,7 +37,10 @@ class Optimization:
     _skipped: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        require(self.learning_rate >= 0, f"model.learning_rate must be 0 or more, not {self.learning_rate}.")
+        for name, value in [("learning_rate", self.learning_rate), ("weight_decay", self.weight_decay)]:
+            require(
+                0 <= value < torch.finfo(torch.float32).max, f"model.{name} must be 0 or more and finite, not {value}."
+            )
         require(self.warmup_steps >= 0, f"model.warmup_steps must be 0 or more, not {self.warmup_steps}.")
         require(self.max_grad_norm is None or self.max_grad_norm > 0, "model.max_grad_norm must be above 0, or null.")
         require("lr" not in self.optimizer_options, "Set model.learning_rate, not lr in model.optimizer_options.")
@@ -95,6 +98,14 @@ class Optimization:
             for part in gradient:
                 part.mul_(self.max_grad_norm / (value + 1e-6))
         return value
+
+
+def check_weights(weights: Sequence[Tensor]) -> None:
+    require(
+        math.isfinite(total_norm(weights)),
+        "An update left weights that are not finite, which are not saved. Lower model.learning_rate, and check "
+        "model.schedule and model.optimizer_options.",
+    )
 
 
 def total_norm(tensors: Sequence[Tensor]) -> float:

@@ -6,10 +6,10 @@ optimiser state. Any checkpoint can be read by any number of ranks.
 """
 
 import os
-import pickle
 import re
 import shutil
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +20,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
 from rlreason.errors import RLReasonError, require
+from rlreason.runtime.folder import partial_path
 
 FORMAT = 1
 HEADER = "rlreason"
@@ -40,8 +41,14 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 def read_checkpoint(path: Path, rank: int = 0, ranks: int = 1, weights_alone: bool = False) -> Checkpoint:
-    """The checkpoint with the rows that FSDP would give to `rank` of `ranks`; by default, whole."""
-    files = [_read_file(path, index) for index in range(len(list(path.glob("rank-*.pt"))) or 1)]
+    """The checkpoint with the rows that FSDP would give to `rank` of `ranks`; by default, whole.
+
+    The ranks also share out the files whose checksums are to be verified, so if one refuses it, all must.
+    """
+    files = [_read_file(path, index) for index in range(len(_files(path)))]
+    for file in _files(path)[rank::ranks]:
+        if not _is_intact(file):
+            raise RLReasonError(f"{file} is damaged: its checksum is wrong. {_alternative(path)}")
     expected = files[0][HEADER]["files"]
     require(len(files) == expected, f"{path} has {len(files)} of its {expected} files. Copy the whole folder.")
     if weights_alone:
@@ -65,8 +72,10 @@ def newest_checkpoint(*folders: Path) -> Path | None:
     steps, failure = {}, None
     for path in sorted(path for path in paths if not (path.parent in linked and path.name.startswith("step="))):
         try:
-            steps[path.resolve()] = read_header(path)["step"]
+            steps[path.resolve()] = read_header(path.resolve())["step"]
         except RLReasonError as error:
+            if path.name == "last.ckpt":  # falling back on another could silently undo much of the run
+                raise
             failure = error
     if failure and not steps:
         raise failure
@@ -103,10 +112,6 @@ def weight_shaped(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], str]
     optimizer_states = (state for saved in checkpoint.get("optimizer_states", []) for state in saved["state"].values())
     for holder in (checkpoint["state_dict"], *optimizer_states):
         yield from ((holder, key) for key, value in holder.items() if isinstance(value, Tensor) and value.ndim)
-
-
-def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
 
 
 def write_file(checkpoint: Checkpoint, file: Path) -> None:
@@ -146,19 +151,40 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
+def _files(path: Path) -> list[Path]:
+    return sorted(path.glob("rank-*.pt")) or [path]
+
+
+def _is_intact(file: Path) -> bool:
+    """torch writes a zip archive, with a checksum for each tensor, but never verifies them."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except Exception:
+        return False
+
+
+def _alternative(damaged: Path) -> str:
+    own = sorted(damaged.parent.glob("step=*.ckpt"), reverse=True)
+    name = damaged.resolve().name
+    older = (path for path in own if path.name < name or not name.startswith("step="))
+    intact = next((path for path in older if all(map(_is_intact, _files(path)))), None)
+    return f"An older one is intact: go on with --ckpt_path {intact}" if intact else "Choose another."
+
+
 def _read_file(path: Path, index: int) -> Checkpoint:
     file = path / f"rank-{index}.pt" if path.is_dir() else path
     require(file.is_file(), f"There is no checkpoint at {file}. Look in the run folder's checkpoints/.")
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         version = checkpoint[HEADER]["format"]
-    except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, TypeError) as error:
+    except Exception as error:  # a damaged pickle can raise almost anything
         if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
             raise RLReasonError(
                 f"{file} holds a {refused[1]}, which is not safe to load. Either it is not an rlreason checkpoint, or "
                 "a callback of yours stored that: then resume in Python, after torch.serialization.add_safe_globals."
             ) from error
-        raise RLReasonError(f"{file} is damaged or is not an rlreason checkpoint. Choose another.") from error
+        raise RLReasonError(f"{file} is damaged or is not an rlreason checkpoint. {_alternative(path)}") from error
     require(version <= FORMAT, f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade rlreason.")
     return checkpoint
 

@@ -3,8 +3,10 @@
 import math
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
@@ -22,10 +24,20 @@ def global_seed() -> int:
 
 def adapt_trainer(trainer: Trainer) -> None:
     check_flags(trainer)
+    trainer._default_root_dir = str(Path(trainer.default_root_dir).absolute())  # a user's code may call os.chdir
+    for stopper in trainer.early_stopping_callbacks:
+        stopper._check_on_train_epoch_end = False  # the epoch never ends, so it must check after each validation
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # deliberate: see Policy.train
     warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # there is no validation set
+
+
+def take_over_signals(trainer: Trainer) -> int | None:
+    """Keep Lightning's handlers out, which save and call collectives in mid-step. Returns SLURM's requeue signal."""
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    cluster = trainer._accelerator_connector.cluster_environment
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
 
 
 def check_flags(trainer: Trainer) -> None:
@@ -34,6 +46,11 @@ def check_flags(trainer: Trainer) -> None:
         supported and not isinstance(trainer.strategy, DeepSpeedStrategy),
         f"{type(trainer.strategy).__name__} is not supported. Use ddp, or for FSDP pass rlreason.FSDP2Strategy() as "
         "the strategy (--trainer.strategy fsdp on the command line).",
+    )
+    require(
+        getattr(trainer.strategy, "_start_method", "popen") == "popen",
+        "ddp_spawn, ddp_fork and ddp_notebook are not supported. Use trainer.strategy ddp, from a script or the "
+        "command line.",
     )
     require(
         trainer.precision in ("32-true", "bf16-mixed", "bf16-true"),

@@ -14,6 +14,7 @@ from rlreason.errors import require
 from rlreason.runtime import checkpoint as checkpoints
 from rlreason.runtime.checkpoint import Checkpoint
 from rlreason.runtime.distributed import gather, on_rank_zero
+from rlreason.runtime.folder import partial_path
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -44,7 +45,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: Any, storage_options: Any = None) -> None:
         path = Path(self.broadcast(filepath))
-        folder = checkpoints.partial_path(path)
+        folder = partial_path(path)
         checkpoint[checkpoints.HEADER]["files"] = self.world_size
         for holder, key in checkpoints.weight_shaped(checkpoint):
             require(isinstance(holder[key], DTensor), f"The optimiser's '{key}' cannot be sharded. Use AdamW or SGD.")
@@ -58,7 +59,9 @@ class FSDP2Strategy(ModelParallelStrategy):
             checkpoints.remove(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Checkpoint:
-        return checkpoints.read_checkpoint(Path(checkpoint_path), self.global_rank, self.world_size)
+        path, read = Path(checkpoint_path), {}
+        gather(lambda: read.update(checkpoints.read_checkpoint(path, self.global_rank, self.world_size)))
+        return read
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         Strategy.load_model_state_dict(self, checkpoint, strict)

@@ -1,0 +1,171 @@
+"""The one way in which a run ends early, whether by a signal or by a failure.
+
+The ranks answer a roll call before and after every step, and when an exception reaches the Trainer. If any has trouble
+and all hold the weights of the same whole step, they save it together.
+"""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import threading
+import uuid
+import warnings
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from rlreason.errors import RLReasonError, Stopped, who_exited
+from rlreason.runtime.distributed import gather, on_rank_zero, rank, world_size
+from rlreason.runtime.folder import FolderWriter, locked
+from rlreason.runtime.loop import take_over_signals
+from rlreason.runtime.output import unbreakable_output
+from rlreason.runtime.signals import Listener
+
+logger = logging.getLogger(__name__)
+
+_WAIT_AFTER_FAILURE = timedelta(seconds=20)  # the others never come if they wait for this rank in a collective
+
+
+class _Answer(NamedTuple):
+    whole_step: int | None  # None in the middle of an update
+    signals: list[int]
+    failure: str | None
+
+
+class Guard(Callback):
+    """The module adds one to every `fit` and `validate`, after all callbacks but those that save checkpoints."""
+
+    def __init__(self, writers: list[FolderWriter], requeue_signal: int | None) -> None:
+        self._writers, self._requeue_signal = writers, requeue_signal
+        self._home, self._held, self._listener = Path.cwd(), ExitStack(), Listener()
+        self._is_running = False
+        self._trouble: list[_Answer] = []
+
+    @classmethod
+    def join(cls, trainer: Any) -> None:
+        others = trainer.callbacks
+        writers = [each for each in others if isinstance(each, FolderWriter) and trainer.state.fn == "fit"]
+        guard = cls(writers, take_over_signals(trainer))
+        trainer.callbacks = sorted([*others, guard], key=lambda each: isinstance(each, Checkpoint))
+        guard._held.callback(setattr, trainer, "callbacks", others)
+        guard._held.enter_context(unbreakable_output())
+        if writers:
+            on_rank_zero(lambda: guard._held.enter_context(locked(Path(trainer.default_root_dir))))
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        """Until now a signal simply ends the process, which has nothing to lose."""
+        everyone = gather(lambda: (trainer.node_rank, os.getpid(), uuid.uuid4().hex))
+        self._neighbours = {process for node, process, _ in everyone if node == trainer.node_rank} - {os.getpid()}
+        self._roll_call, self._is_running = _RollCall(everyone[0][2]), True
+        if threading.current_thread() is threading.main_thread():
+            further = [signal.SIGHUP, self._requeue_signal or signal.SIGUSR1]
+            self._held.enter_context(self._listener.listening(further, self._neighbours))
+
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.state.fn == "validate":
+            self.on_fit_start(trainer)
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self._go_home()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self._check(trainer, pl_module, heed_signals=True)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self._check(trainer, pl_module, heed_signals=False)  # so that the checkpoint callbacks still see this step
+
+    def on_train_end(self, *_: Any) -> None:
+        self._go_home()
+        self._is_running = False
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._held.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        with self._held:
+            self._held.callback(pl_module.teardown, "failed")  # Lightning would leave the workers and the engine alive
+            self._go_home()
+            if isinstance(exception, SystemExit) and not isinstance(exception, Stopped) and not exception.code:
+                exception.code = who_exited(exception)  # Python prints this, and exits with status 1
+            if self._is_running and not self._listener.is_impatient:
+                self._end_early(trainer, pl_module, exception)
+
+    def _go_home(self) -> None:
+        """Relative paths in the settings keep their meaning, whatever a callback does."""
+        with suppress(OSError):
+            os.chdir(self._home)
+
+    def _answer(self, trainer: Trainer, module: Any, failure: str | None = None) -> _Answer:
+        return _Answer(None if module.is_mid_update else trainer.global_step, [*self._listener.received], failure)
+
+    def _check(self, trainer: Trainer, module: Any, heed_signals: bool) -> None:
+        self._go_home()
+        answers = self._roll_call(self._answer(trainer, module))
+        failure = next((answer.failure for answer in answers if answer.failure), None)
+        if failure or (heed_signals and any(answer.signals for answer in answers)):
+            self._trouble = answers
+            raise RLReasonError(failure) if failure else Stopped()
+
+    def _end_early(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        mine = self._answer(trainer, module, f"Rank {rank()} failed with {type(exception).__name__}: {exception}")
+        if not self._trouble:
+            with suppress(RuntimeError):  # a rank is gone or never came
+                self._trouble = self._roll_call(mine, _WAIT_AFTER_FAILURE)
+        signals = {number for answer in [mine, *self._trouble] for number in answer.signals}
+        if isinstance(exception, Stopped):
+            number = min(signals, key=lambda number: number == signal.SIGTERM, default=signal.SIGTERM)  # ranks relay it
+            # Lightning's launcher kills the first process if one that it started fails, so those report nothing.
+            exception.code = 0 if os.getppid() in self._neighbours else 128 + number
+            logger.info(f"\nStopped by {signal.Signals(number).name}.")
+        if trainer.state.fn == "fit" and {answer.whole_step for answer in self._trouble} == {trainer.global_step}:
+            try:
+                self._save(trainer, exception, requeue=self._requeue_signal in signals)
+            except Exception as error:  # it must not hide why the run ended
+                exception.add_note(str(error))
+        if isinstance(exception, Stopped):  # Python prints no notes of an exit
+            for note in getattr(exception, "__notes__", []):
+                logger.info(note)
+
+    def _save(self, trainer: Trainer, exception: BaseException, requeue: bool) -> None:
+        if any([writer.on_stop(trainer) for writer in self._writers]):  # noqa: C419 (each must be called)
+            if trainer.global_step:
+                exception.add_note(f"Step {trainer.global_step} is saved. Go on with --ckpt_path last.")
+        elif requeue:
+            trainer.save_checkpoint(Path(trainer.default_root_dir, "hpc_ckpt_1.ckpt"))  # Lightning resumes from this
+        if requeue:
+            on_rank_zero(_requeue)
+
+
+class _RollCall:
+    """Through the process group's store. Unlike a collective, it cannot pair up with another call that a rank is in."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._round = name, 0
+
+    def __call__(self, mine: _Answer, wait: timedelta | None = None) -> list[_Answer]:
+        if world_size() == 1:
+            return [mine]
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        self._round += 1
+        keys = [f"{self._name}/{self._round}/{other}" for other in range(world_size())]
+        store.set(keys[rank()], json.dumps(mine))
+        store.wait(keys, wait or store.timeout)
+        store.delete_key(f"{self._name}/{self._round - 1}/{rank()}")  # all have read it, or they would not be here
+        return [_Answer(*json.loads(text)) for text in store.multi_get(keys)]
+
+
+def _requeue() -> None:
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    try:
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+        logger.info(f"Requeueing SLURM job {job}.")
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (KeyError, OSError, subprocess.CalledProcessError) as error:
+        warnings.warn(f"The job could not be requeued ({error}). Submit it again.", stacklevel=1)

@@ -1,0 +1,267 @@
+"""What damage, a full disk and users' code can do to a run and its folder."""
+
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
+from support import fit as python_fit
+from support import read_lines, read_metrics
+from test_cli import fit, refusal  # noqa: F401
+from test_signals import TROUBLE, misbehave
+from trouble import Misbehave, reward
+
+from rlreason import RLReasonError
+from rlreason.callbacks import Checkpoints, CSVMetrics, FinalModel, SampleLog
+from rlreason.cli import main
+from rlreason.runtime.checkpoint import newest_checkpoint, read_header
+
+# ruff: noqa: F811
+QUIET = "--trainer.enable_progress_bar=false"
+EVERY_STEP = ["--checkpoints.every_n_steps=1", "--checkpoints.keep=null"]
+
+
+def saved_step(folder="run"):
+    return read_header(newest_checkpoint(Path(folder, "checkpoints")))["step"]
+
+
+def logged_steps():
+    samples = sorted({line["step"] for line in read_lines("run/samples.jsonl")})
+    assert [row["step"] for row in read_metrics("run")] == samples
+    return samples
+
+
+@contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_before_optimizer_step"])
+def test_an_exit_in_a_callback_is_a_failure_with_a_checkpoint(fit, capsys, hook):
+    line = refusal(capsys, fit, misbehave(hook, "exit"), "--trainer.max_steps=4", QUIET)
+    assert all(part in line for part in ("trouble.py, line", "sys.exit(0)", "Step 2 is saved"))
+    assert (saved_step(), logged_steps()) == (2, [1, 2])
+
+
+def test_an_exit_while_a_users_file_is_imported_is_a_failure(fit, capsys):
+    Path("leaves.py").write_text("import sys\nsys.exit()")
+    assert "leaves.py" in refusal(capsys, fit, "--advantage=leaves.py:Mine")
+
+
+def test_a_broken_pipe_of_the_users_own_is_no_success(fit):
+    with pytest.raises(BrokenPipeError):
+        fit(misbehave("on_train_batch_start", "pipe"), "--trainer.max_steps=4")
+    assert saved_step() == 2
+
+
+def test_in_python_an_exit_has_a_failing_status_and_the_signal_handlers_are_put_back(tiny, tmp_path):
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    with pytest.raises(SystemExit) as stop:
+        python_fit(tiny(), tmp_path, steps=4, callbacks=[Misbehave("on_train_batch_start", "exit"), Checkpoints()])
+    assert "called sys.exit(0)" in stop.value.code  # text makes the status 1
+    assert saved_step(tmp_path) == 2
+    assert handlers == {number: signal.getsignal(number) for number in signal.valid_signals()}
+
+
+def test_a_signal_without_checkpoints_or_in_validate_is_no_success_either(fit, tiny):
+    Path("ends.py").write_text("import signal\ndef reward(completions):\n    signal.raise_signal(signal.SIGTERM)")
+    with pytest.raises(SystemExit, match="143"):
+        fit("--model.rewards=[ends.py:reward]", "--trainer.enable_checkpointing=false")
+    options = ["--data.val=test.jsonl", "--model.rewards=[ends.py:reward]", "--model.max_new_tokens=2"]
+    with pytest.raises(SystemExit, match="143"):
+        main(["validate", f"--model.name={tiny()}", *options])
+
+
+def test_a_hangup_stays_ignored_under_nohup(tiny, tmp_path):
+    class HangUp(Callback):
+        def on_train_batch_start(self, *_):
+            signal.raise_signal(signal.SIGHUP)
+
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert len(python_fit(tiny(), tmp_path, steps=2, callbacks=[HangUp(), Checkpoints()]).rollouts) == 2
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
+def test_code_that_changes_the_working_folder_moves_nothing(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny(), "base")
+    callbacks = [Misbehave("on_train_batch_end", "wander"), SampleLog(), FinalModel(), Checkpoints(1)]
+    rewards = [{"function": reward, "options": {"how": "wander"}}]
+    python_fit("base", "run", steps=3, callbacks=callbacks, rewards=rewards)
+    assert Path.cwd() == tmp_path
+    assert sorted({line["step"] for line in read_lines("run/samples.jsonl")}) == [1, 2, 3]
+    assert saved_step() == 3
+    assert Path("run/model/model.safetensors").exists()
+
+
+def test_a_file_that_changes_the_working_folder_as_it_is_imported_moves_nothing(fit):
+    Path("elsewhere").mkdir()
+    Path("moves.py").write_text(f"import os\nos.chdir('elsewhere')\n{TROUBLE.read_text()}")
+    fit("--model.rewards=[moves.py:reward]")
+    assert (saved_step(), list(Path("elsewhere").iterdir())) == (2, [])
+
+
+def test_going_back_sets_aside_the_later_checkpoints_of_a_users_callback_too(fit):
+    own = "{class_path: ModelCheckpoint, init_args: {every_n_train_steps: 1, save_top_k: -1, filename: 'mine-{step}'}}"
+    fit(f"--trainer.callbacks=[{own}]", "--trainer.max_steps=4")
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            "--ckpt_path=run/checkpoints/mine-step=2.ckpt",
+            misbehave("on_train_batch_start", "divide"),
+            "--trainer.max_steps=4",
+        )
+    assert saved_step() == 2
+    assert {path.stem for path in Path("run/checkpoints/abandoned").iterdir()} == {"mine-step=3", "mine-step=4"}
+
+
+def test_a_run_begun_from_another_runs_checkpoint_does_not_start_afresh_before_its_first_save(fit):
+    fit("--trainer.default_root_dir=other")
+    with pytest.raises(ZeroDivisionError):
+        fit("--ckpt_path=other", misbehave("on_train_batch_start", "divide"), "--trainer.max_steps=3")
+    fit("--ckpt_path=last", "--trainer.max_steps=3")
+    assert logged_steps() == [3]
+
+
+def test_a_checkpoint_zeroed_anywhere_is_refused_with_the_name_of_an_intact_one(fit, capsys):
+    fit(*EVERY_STEP, "--trainer.max_steps=3")
+    second, third = (Path(f"run/checkpoints/step=00000{step}.ckpt") for step in (2, 3))
+    good = third.read_bytes()
+
+    def zeroed(start):
+        return good[:start] + bytes(4096) + good[start + 4096 :]
+
+    second.write_bytes(zeroed(len(good) // 2))
+    for start in (0, 500, len(good) // 3, len(good) - 4096):
+        third.write_bytes(zeroed(start))
+        line = refusal(capsys, fit, "--ckpt_path=last", "--trainer.max_steps=4")
+        assert "step=000003.ckpt is damaged" in line
+        assert line.endswith("step=000001.ckpt")
+    assert "is damaged" in refusal(capsys, main, ["export", str(second), "out"])
+    fit("--ckpt_path", line.split()[-1], "--trainer.max_steps=4")
+    assert logged_steps() == [1, 2, 3, 4]
+
+
+def test_damaged_logs_do_not_block_a_resume_and_are_kept(fit, capsys):
+    fit("--trainer.max_steps=3")
+    samples, groups, metrics = (Path("run", name) for name in ("samples.jsonl", "groups.jsonl", "metrics.csv"))
+    before, lines, rows = (
+        read_metrics("run"),
+        samples.read_bytes().splitlines(True),
+        metrics.read_bytes().splitlines(True),
+    )
+    samples.write_bytes(
+        damaged := b"".join([*lines[:3], bytes(900), *lines[3:9], b"[1]\n\xff{\n", *lines[9:], b'{"st'])
+    )
+    groups.write_bytes(groups.read_bytes().rstrip())
+    metrics.write_bytes(b"".join([b"\xef\xbb\xbf", *rows[:2], b"\xff,x\n", bytes(200_000), *rows[2:], b"4,0."]))
+    fit("--ckpt_path=last", "--trainer.max_steps=4")
+    assert logged_steps() == [line["step"] for line in read_lines(groups)] == [1, 2, 3, 4]
+    assert read_metrics("run")[:3] == before
+    assert samples.read_bytes().startswith(b"".join(lines))
+    assert Path("run/samples.jsonl.damaged").read_bytes() == damaged
+    assert "metrics.csv is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("\ufeffstep,a\r\n1,5\r\n2,6", [1, 2, 3]),
+        ("step,a\n1,5\n2,6\n3,7\n4,8\n1", [1, 2, 3]),
+        ("step;a\n1;5\n", [3]),
+        ("", [3]),
+    ],
+)
+def test_metrics_go_on_from_a_file_that_was_saved_again_or_cut_short(tmp_path, recwarn, text, steps):
+    (tmp_path / "metrics.csv").write_text(text)
+    CSVMetrics(tmp_path).log_metrics({"a": 7}, 3)
+    assert read_metrics(tmp_path) == [{"step": step, "a": step + 4} for step in steps]
+    assert (tmp_path / "metrics.csv.damaged").exists() == bool(recwarn) == (";" in text)
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="the system does not count what is written")
+def test_several_logs_a_step_cost_no_more_late_in_a_run_than_early(tmp_path):
+    logger, written = CSVMetrics(tmp_path), [psutil.Process().io_counters().write_chars]
+    for first in (100, 300):
+        for step in range(first, first + 200):
+            logger.log_metrics({"rate": step}, step)  # as LearningRateMonitor does, before the step
+            logger.log_metrics({"noise": step - 1}, step - 1)
+            logger.log_metrics({"reward": step}, step)
+        written.append(psutil.Process().io_counters().write_chars)
+    assert written[2] - written[1] < 1.2 * (written[1] - written[0])
+    assert read_metrics(tmp_path)[1:-1] == [
+        dict.fromkeys(["step", "rate", "noise", "reward"], s) for s in range(100, 499)
+    ]
+
+
+def test_a_full_disk_leaves_the_rows_of_metrics_whole(tmp_path):
+    logger = CSVMetrics(tmp_path)
+    logger.log_metrics({"a": 1, "b": 1}, 1)
+    logger.log_metrics({"b": 2}, 2)
+    size = (tmp_path / "metrics.csv").stat().st_size
+    with pytest.raises(RLReasonError, match=r"Cannot write .*metrics\.csv"), files_limited_to(size + 1):
+        logger.log_metrics({"a": 0.123456}, 2)
+    assert read_metrics(tmp_path) == [{"step": 1, "a": 1, "b": 1}, {"step": 2, "b": 2}]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_a_full_disk_at_the_samples_gets_one_line_and_a_checkpoint(fit, capsys):
+    Path("run").mkdir()
+    Path("run/samples.jsonl").symlink_to("/dev/full")
+    assert "samples.jsonl (No space left on device)" in refusal(capsys, fit, QUIET)
+    assert saved_step() == 1
+    Path("run/samples.jsonl").unlink()
+    fit("--ckpt_path=last")
+    assert [row["step"] for row in read_metrics("run")] == [1, 2]
+
+
+def test_a_full_disk_at_the_model_gets_one_line_and_the_resume_writes_it(fit, capsys, tiny):
+    lora = ["--model.lora.rank=1", "--model.optimizer=sgd", QUIET]  # so that a checkpoint is smaller than the model
+    with files_limited_to(Path(tiny(), "model.safetensors").stat().st_size - 1000):
+        line = refusal(capsys, fit, *lora)
+    assert "Cannot write" in line
+    assert "run/model" in line
+    fit(*lora, "--ckpt_path=last")
+    assert Path("run/model/model.safetensors").exists()
+
+
+def test_a_disk_that_fills_for_every_file_gets_one_line(fit, capsys):
+    with files_limited_to(2**30):
+        line = refusal(
+            capsys, fit, misbehave("on_train_batch_start", "fill"), *EVERY_STEP, "--trainer.max_steps=4", QUIET
+        )
+    assert "File too large" in line
+    fit("--ckpt_path=last", "--trainer.max_steps=4")
+    assert logged_steps() == [1, 2, 3, 4]
+
+
+def test_an_update_that_ruins_the_weights_stops_the_run_and_is_not_saved(fit, capsys):
+    Path("rates.py").write_text("def late(progress):\n    return 1.0 if progress < 0.5 else float('inf')")
+    options = ["--model.schedule=rates.py:late", *EVERY_STEP, QUIET]
+    assert "weights that are not finite" in refusal(capsys, fit, *options)
+    assert saved_step() == 1
+    assert not Path("run/model").exists()
+
+
+def test_early_stopping_fires_with_a_validation_at_every_step_and_says_why(fit, capsys):
+    stopper = "[{class_path: EarlyStopping, init_args: {monitor: val/reward/short, mode: max, patience: 2}}]"
+    options = ["--data.val=test.jsonl", "--model.learning_rate=0", "--trainer.val_check_interval=1"]
+    fit(f"--trainer.callbacks={stopper}", *options, "--trainer.max_steps=9")
+    assert saved_step() == 3
+    assert "after step 3. Monitored metric val/reward/short did not improve" in capsys.readouterr().out
+
+
+def test_early_stopping_without_validation_is_warned_of(tiny, tmp_path):
+    with pytest.warns(UserWarning, match="never fires"):
+        python_fit(tiny(), tmp_path, callbacks=[EarlyStopping("reward/mean")])
