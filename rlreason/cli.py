@@ -40,19 +40,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command.startswith("-"):
         parser.parse_args([command])
-    status = 1
+    status: int | None = 1
     try:
         with unbreakable_output() if command in ("fit", "validate") else nullcontext():
             status = _status_of(command, options)
     finally:
-        if status and arguments is None:
+        if status is not None and arguments is None:
             _end_despite_threads(status)
     if status:
         sys.exit(status)
 
 
-def _status_of(command: str, options: list[str]) -> int:
-    """Run the command. The status is 0 only if it did all its work."""
+def _status_of(command: str, options: list[str]) -> int | None:
+    """Run the command, and return an exit status unless it did all its work."""
     logger = logging.getLogger("rlreason")
     logger.setLevel(logging.INFO if _rank() == 0 else logging.WARNING)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
@@ -84,7 +84,7 @@ def _status_of(command: str, options: list[str]) -> int:
         discard(sys.stdout)  # such as after `rlreason inspect FILE | head`
     finally:
         threading.excepthook = thread_hook
-    return 0
+    return None
 
 
 def _refuse(message: object, error: BaseException) -> int:

@@ -31,7 +31,9 @@ class Stopped(SystemExit):
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, then the exception that led to it, and so on."""
-    while error:
+    seen = set()  # raising a cause again makes a circle
+    while error and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
 

@@ -18,6 +18,7 @@ from rlreason import RLReasonError
 from rlreason.cli import main
 from rlreason.runtime.loop import check_flags
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # as outside pytest, for counting lines
 REWARDS = """
 def short(prompts, completions, **columns):
     return [1 - min(len(text), 20) / 20 for text in completions]
@@ -249,11 +250,11 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("trainer: {logger: {class_path: MLFlowLogger}}", "mlflow"),
         ("--seed_everything 1099511627776", "from 0 to 4294967295"),
         ("--seed_everything -1", "from 0 to 4294967295"),
-        ("model: {learning_rate: .inf}", "model.learning_rate must be 0 or more and finite"),
+        ("--model.learning_rate .inf", "model.learning_rate must be 0 or more and finite"),
         ("model: {learning_rate: 1e300}", "model.learning_rate must be 0 or more and finite"),
-        ("model: {weight_decay: .nan}", "model.weight_decay must be 0 or more and finite"),
-        ("model: {temperature: .inf}", "model.temperature must be finite"),
-        ("model: {loss: {kl_weight: .inf}}", "model.loss.kl_weight must be finite"),
+        ("--model.weight_decay .nan", "model.weight_decay must be 0 or more and finite"),
+        ("--model.temperature .inf", "model.temperature must be finite"),
+        ("--model.loss.kl_weight .inf", "model.loss.kl_weight must be finite"),
         ("--model.group_size 1000000000", "at most 1,048,576"),
         ("--model.passes_per_rollout 1000000000", "at most 1,048,576"),
         ("--model.validation.samples 1000000000", "at most 1,048,576"),

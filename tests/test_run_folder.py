@@ -22,6 +22,7 @@ from rlreason.cli import main
 from rlreason.runtime.checkpoint import newest_checkpoint, read_header
 
 # ruff: noqa: F811
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # as outside pytest, for counting lines
 QUIET = "--trainer.enable_progress_bar=false"
 EVERY_STEP = ["--checkpoints.every_n_steps=1", "--checkpoints.keep=null"]
 

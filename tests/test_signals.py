@@ -134,10 +134,13 @@ def test_slurms_signal_saves_and_requeues_and_the_same_command_goes_on(start, as
 
 @pytest.mark.parametrize(
     ("strategy", "hook", "ranks"),
-    [("ddp", "on_train_batch_end", [1]), ("fsdp", "on_train_batch_start", [0]), ("fsdp", "on_before_backward", [0, 1])],
+    [("ddp", "on_train_batch_end", [1]), ("fsdp", "on_validation_end", [0]), ("fsdp", "on_before_backward", [0, 1])],
 )
 def test_an_exit_in_a_callback_of_any_rank_is_a_failure_with_a_checkpoint(start, assert_goes_on, strategy, hook, ranks):
-    with start(misbehave(hook, "exit", ranks), strategy=strategy) as job:
+    validation = [f"--data.val={write_rows('val.jsonl')}", "--data.val_limit=1", "--trainer.val_check_interval=2"]
+    with start(
+        misbehave(hook, "exit", ranks), *validation, "--trainer.num_sanity_val_steps=0", strategy=strategy
+    ) as job:
         assert job.wait() == [2, 2]
     assert "called sys.exit(0)" in job.log.read_text()
     assert_goes_on()

@@ -51,7 +51,7 @@ _TRAINER_DEFAULTS = {
 
 def fit(options: list[str]) -> None:
     cli = CLI(options)
-    writes = cli.trainer.is_global_zero and not cli.trainer.fast_dev_run
+    writes = cli.trainer.is_global_zero and not cli.config.trainer.fast_dev_run
     with locked(cli.folder) if writes else nullcontext():  # before a logger opens it or another rank is started
         _check_folder(cli)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint)

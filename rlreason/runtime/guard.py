@@ -1,7 +1,7 @@
 """The one way in which a run ends early, whether by a signal or by a failure.
 
-The ranks answer a roll call before and after every step, and when an exception reaches the Trainer. If any has trouble
-and all hold the weights of the same whole step, they save it together.
+The ranks answer a roll call around every step and validation, and when an exception reaches the Trainer. If any has
+trouble and all hold the weights of the same whole step, they save it together.
 """
 
 import json
@@ -72,17 +72,20 @@ class Guard(Callback):
         if trainer.state.fn == "validate":
             self.on_fit_start(trainer)
 
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        self._go_home()
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self._check(trainer, pl_module, heed_signals=True)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self._check(trainer, pl_module, heed_signals=False)  # so that the checkpoint callbacks still see this step
 
-    def on_train_end(self, *_: Any) -> None:
-        self._go_home()
+    def on_validation_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._check(trainer, pl_module, heed_signals=True)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._check(trainer, pl_module, heed_signals=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._check(trainer, pl_module, heed_signals=False)
         self._is_running = False
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -152,7 +155,7 @@ class _RollCall:
     def __call__(self, mine: _Answer, wait: timedelta | None = None) -> list[_Answer]:
         if world_size() == 1:
             return [mine]
-        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         self._round += 1
         keys = [f"{self._name}/{self._round}/{other}" for other in range(world_size())]
         store.set(keys[rank()], json.dumps(mine))

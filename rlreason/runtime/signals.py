@@ -74,13 +74,13 @@ class Listener:
 
     def _watch(self, pipe: int, neighbours: Collection[int]) -> None:
         """In a thread, because Python runs no handler while this rank waits for one whose reward hangs."""
-        while os.read(pipe, 1)[0] not in self._earlier:
+        while (number := os.read(pipe, 1)[0]) not in self._earlier:
             if self._is_over.is_set():
                 return
         for process in neighbours:
             with suppress(OSError):
                 os.kill(process, signal.SIGTERM)
-        logger.info("\nStopping. Press Ctrl-C again to stop at once, without a checkpoint.")
+        logger.info("\nStopping." + " Press Ctrl-C again to stop without a checkpoint." * (number == signal.SIGINT))
         while not self._is_over.wait(1):
             if self.is_working:  # it caught the break and went on, or it hangs in cleaning up
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

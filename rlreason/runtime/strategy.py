@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -37,6 +38,10 @@ class FSDP2Strategy(ModelParallelStrategy):
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        module: Any = self.lightning_module
+        for unit in module.modules() if module.trainer.interrupted else []:
+            if isinstance(unit, FSDPModule):
+                unit.reshard()  # a pass that failed has left its weights gathered
         return Strategy.lightning_module_state_dict(self)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
