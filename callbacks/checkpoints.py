@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from rlreason.advantage_state import snapshot
 from rlreason.errors import RLReasonError, require, writing
 from rlreason.runtime.checkpoint import newest_checkpoint, publish, read_header, remove
-from rlreason.runtime.distributed import on_rank_zero
+from rlreason.runtime.distributed import gather, on_rank_zero
 from rlreason.runtime.folder import FolderWriter, partial_path, unused_path
 
 
@@ -86,7 +86,7 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
             self._saved_step = None  # so that a save that fails is not tried again
             later = (each for each in self._folder.glob("step=*.ckpt") if each.name > previous.name)
             on_rank_zero(lambda: self._set_aside(list(later)))
-            trainer.save_checkpoint(path)
+            gather(lambda: _write(trainer, path))
             self.last_model_path = str(path)
             on_rank_zero(lambda: self._tidy(path))
             self._saved_step = trainer.global_step
@@ -128,3 +128,12 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         self._link_last(newest.resolve())
         for path in sorted(self._folder.glob("step=*.ckpt"))[: -self.keep] if self.keep else []:
             remove(path)
+
+
+def _write(trainer: Trainer, path: Path) -> None:
+    try:
+        trainer.save_checkpoint(path)
+    except RLReasonError as error:
+        if not error.on_all_ranks:
+            trainer.strategy.barrier()  # under DDP only rank 0 writes, and the others wait for it here
+        raise

@@ -95,6 +95,23 @@ def test_a_hangup_stays_ignored_under_nohup(tiny, tmp_path):
         signal.signal(signal.SIGHUP, earlier)
 
 
+def test_without_our_checkpoints_a_requeued_script_resumes_as_lightning_promises(tiny, tmp_path, monkeypatch):
+    class Warn(Callback):
+        def on_before_backward(self, trainer, *_):
+            if trainer.global_step == 1:
+                signal.raise_signal(signal.SIGUSR1)
+
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/requeued')
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    for name, value in {"NTASKS": "1", "JOB_NAME": "job", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.raises(SystemExit) as stop:
+        python_fit(tiny(), tmp_path, steps=3, callbacks=[Warn()])
+    assert (stop.value.code, (tmp_path / "requeued").read_text()) == (138, "requeue 7_3\n")
+    assert len(python_fit(tiny(), tmp_path, steps=3).rollouts) == 1
+
+
 def test_code_that_changes_the_working_folder_moves_nothing(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny(), "base")

@@ -185,3 +185,11 @@ def test_one_damaged_shard_is_refused_by_both_ranks(start):
         assert job.wait() == [2, 2]
     assert job.log.read_text().count("rank-1.pt is damaged") == 2
     assert "step=000002.ckpt" in job.log.read_text()
+
+
+def test_a_disk_that_is_full_for_the_first_rank_gives_the_other_its_message(start, assert_goes_on):
+    with start(misbehave("on_train_batch_start", "fill", [0]), "--checkpoints.every_n_steps=2", strategy="ddp") as job:
+        assert job.wait() == [2, 2]
+    assert "Cannot write a checkpoint" in job.log.read_text()
+    assert "Traceback" not in job.log.read_text()
+    assert_goes_on()
