@@ -235,13 +235,12 @@ def test_a_full_disk_leaves_the_rows_of_metrics_whole(tmp_path):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_a_full_disk_at_the_samples_gets_one_line_and_a_checkpoint(fit, capsys):
-    Path("run").mkdir()
-    Path("run/samples.jsonl").symlink_to("/dev/full")
-    assert "samples.jsonl (No space left on device)" in refusal(capsys, fit, QUIET)
-    assert saved_step() == 1
-    Path("run/samples.jsonl").unlink()
-    fit("--ckpt_path=last")
-    assert [row["step"] for row in read_metrics("run")] == [1, 2]
+    line = refusal(capsys, fit, misbehave("on_train_batch_start", "fill_samples"), "--trainer.max_steps=4", QUIET)
+    assert "samples.jsonl (No space left on device)" in line
+    assert saved_step() == 3
+    Path("samples.jsonl").replace("run/samples.jsonl")
+    fit("--ckpt_path=last", "--trainer.max_steps=4")
+    assert [row["step"] for row in read_metrics("run")] == [1, 2, 3, 4]
 
 
 def test_a_full_disk_at_the_model_gets_one_line_and_the_resume_writes_it(fit, capsys, tiny):

@@ -64,7 +64,13 @@ def break_pipe():
     raise BrokenPipeError
 
 
+def send_samples_to_a_full_disk():
+    Path("run/samples.jsonl").rename("samples.jsonl")
+    Path("run/samples.jsonl").symlink_to("/dev/full")
+
+
 ACTS = {
+    "fill_samples": send_samples_to_a_full_disk,
     "exit": lambda: sys.exit(0),
     "divide": lambda: 1 / 0,
     "pipe": break_pipe,
