@@ -10,7 +10,8 @@ import pytest
 import torch
 from jsonargparse import ArgumentParser, _typehints
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from peft import LoraConfig, get_peft_model
 from peft.tuners import tuners_utils
@@ -26,6 +27,7 @@ TOKENS = torch.arange(5, 30)[None]
 NAMED_TUPLES_OWN = {"_asdict", "_fields", "_replace"}  # public, despite their spelling
 # pyproject.toml holds vLLM to one minor release, so that needs no test.
 USES = {("rlreason/sampling/vllm_colocated.py", "_finalizer")}
+USES.add(("rlreason/cli.py", "_exit"))  # os._exit is public, despite its spelling
 
 
 def used_by(file, library, *names):
@@ -102,6 +104,22 @@ def test_lightning_counts_steps_where_we_set_them():
 def test_lightning_can_be_made_to_validate_before_its_interval_is_over(tiny, tmp_path):
     data = {"val": write_rows(tmp_path / "val.jsonl")}
     assert fit(tiny(), tmp_path, steps=2, data=data, trainer={"val_check_interval": 50}).validated_at == [0, 2]
+
+
+@used_by("rlreason/runtime/loop.py", "lightning", "_default_root_dir", "_check_on_train_epoch_end", "_start_method")
+def test_lightning_keeps_its_folder_its_stoppers_moment_and_its_way_to_start_ranks_where_we_look():
+    trainer = Trainer(accelerator="cpu", strategy="ddp_spawn", logger=False)
+    trainer._default_root_dir = "/elsewhere"
+    assert (trainer.default_root_dir, trainer.strategy._start_method) == ("/elsewhere", "spawn")
+    assert EarlyStopping("reward/mean", check_on_train_epoch_end=False)._check_on_train_epoch_end is False
+
+
+@used_by("rlreason/runtime/loop.py", "lightning", "_signal_connector", "_accelerator_connector")
+def test_lightning_installs_its_signal_handlers_through_the_method_that_we_replace():
+    trainer = Trainer(accelerator="cpu", plugins=[cluster := SLURMEnvironment()], logger=False)
+    assert trainer._accelerator_connector.cluster_environment is cluster
+    assert callable(trainer._signal_connector.register_signal_handlers)
+    assert "register_signal_handlers" in Trainer._run.__code__.co_names
 
 
 @used_by(

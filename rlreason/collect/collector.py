@@ -15,6 +15,7 @@ from rlreason.problem import Completion, Judgement, Problem
 from rlreason.rewards import Scorer
 from rlreason.rollout import Group, Prompt, Rewards, Sample, completion_lengths
 from rlreason.runtime.distributed import gather, rank, world_size
+from rlreason.runtime.signals import interruptible
 from rlreason.sampling import Sampler, SamplingSettings
 from rlreason.sampling.base import checked_samples
 from rlreason.sampling.draw import completion_seeds
@@ -86,7 +87,7 @@ class Collector:
         started = time.perf_counter()
         with self.sampler.serving(weights_changed=step != self._served_step):
             self._served_step = step
-            shares = gather(sample)
+            shares = gather(interruptible(sample))
         drawn = _in_order(shares)
         texts = [[self.encoder.decode(sample) for sample in samples] for _, samples in drawn]
 
@@ -100,7 +101,7 @@ class Collector:
             return [judged[start : start + settings.count] for start in range(0, len(judged), settings.count)]
 
         sampled = time.perf_counter()
-        parts = zip(problems, drawn, texts, _in_order(gather(judge)), strict=True)
+        parts = zip(problems, drawn, texts, _in_order(gather(interruptible(judge))), strict=True)
         groups = [
             Group(problem, replace(prompt, images=problem.images), samples, group_texts, judgements)
             for problem, (prompt, samples), group_texts, judgements in parts
