@@ -466,3 +466,10 @@ def test_a_users_reward_gets_the_gold_answer_that_stands_in_for_an_empty_column(
     scorer = Scorer([{"function": lambda answer: [float(gold) for gold in answer], "name": "gold"}])
     scorer.prepare([problems])
     assert scorer.score([Completion(problems[0], "")])[0].rewards == [4.0]
+
+
+def test_a_ground_truth_saved_as_the_json_of_one_answer_is_that_answer(load):
+    truths = ['["15625"]', json.dumps([r"\frac{1}{2}"]), "[3]", '["a", "b"]', '["a']
+    problems = load(*({"prompt": "q", "reward_model": {"ground_truth": truth}} for truth in truths))
+    assert [problem.answer for problem in problems] == ["15625", r"\frac{1}{2}", *truths[2:]]
+    assert load({"prompt": "What does this print?", "answer": '["a"]'})[0].answer == '["a"]'

@@ -137,6 +137,9 @@ ANIMALS = ("trout", "otter", "A and B", "C. elegans")
         (("B", "A", "3R", "3r"), "A :: A ¦ A. B", "A :: B ¦ B. A"),
         (("B", "A", "3R", "3r"), "C :: 3R", "C :: 3r ¦ C. 3r"),
         (("same", "same"), "A :: A. same", "A :: same ¦ B. same"),
+        (("135°", "140°", "0.5"), r"B :: 140 ¦ x = 140^\circ", r"B :: 135 ¦ 140 or 135 ¦ 140 km ¦ A = 140"),
+        (("135°", "140°", "0.5"), r"C :: \frac12 ¦ 1/2", r"C :: \frac13 ¦ \pm\frac12 ¦ 0.5\text{ (A)}"),
+        (("1/2", "2/4", "3"), "A :: 1/2", r"A :: \frac36 ¦ 2/4"),
     ],
 )
 def test_multiple_choice_pays_one_letter_or_its_own_text(scorer, choices, right, wrong):
@@ -177,5 +180,24 @@ def test_gold_answers_in_trouble_are_counted(scorer, marker, golds, notice):
 
 def test_sound_gold_answers_get_no_notice(scorer):
     golds = [r"\frac12", r"\dfrac{1}{2}", r"\frac21", "(1,2)", "(2,1)", "x+1", "1+x", r"5\text{ cm}", "A", "1,200", "7"]
+    golds += ["-2,1", "3, 5, 7", r"17\%", "{17}"]
     with warnings.catch_warnings(action="error"):
         scorer.prepare([[Problem("q", gold) for gold in golds]])
+
+
+@pytest.mark.parametrize(
+    ("marker", "prefill", "text", "expected"),
+    [
+        ("boxed", "The answer is \\boxed{", "42}.", 1),
+        ("boxed", "The answer is \\boxed{", r"42}. No, \boxed{41}", 0),
+        ("boxed", "<think>Perhaps \\boxed{", "42}", 0),
+        ("boxed", r"As in \boxed{42}: ", "I do not know.", 0),
+        ("<answer>", "assistant\n<answer>\n", "42</answer>", 1),
+        ("Answer:", "Answer: ", "42\nbecause", 1),
+        ("A:", "DATA: ", "42", 0),
+    ],
+)
+def test_a_prompt_may_open_the_answer(marker, prefill, text, expected):
+    completion = Completion(Problem("q", "42"), text, prefill=prefill)
+    with closing(Scorer(["correct"], marker)) as scorer:
+        assert scorer.check_answers([completion])[0].rewards == [expected]

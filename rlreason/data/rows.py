@@ -1,6 +1,8 @@
 """The rows of one source as problems. Some things, such as the base of an index, only all the rows together tell."""
 
+import contextlib
 import functools
+import json
 import re
 import warnings
 import zlib
@@ -223,6 +225,9 @@ class _TableReader:
             problem.answer = (marked_answer(text_of(replies[-1])) if replies else None) or None
             return ""
         name, value = found
+        if name == "reward_model.ground_truth" and isinstance(value, str) and value.startswith('["'):
+            with contextlib.suppress(ValueError, RecursionError):  # Skywork-OR1 saves its lists of one as JSON
+                value = items if len(items := json.loads(value)) == 1 else value
         if not (gold := read_gold(value)):
             raise _NoGold(f"{origin}, field '{name}': the gold answer is empty; fill it in, {_OR_DROP}")
         if "solution_type" in row:  # ASDiv writes "9 (apples)"

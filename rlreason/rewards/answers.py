@@ -50,6 +50,14 @@ def after_thinking(text: str, prefill: str = "") -> str:
     return text.rpartition("</think>")[2]
 
 
+def opened_answer(prefill: str, marker: str) -> str:
+    r"""The marker, if the prompt ends in it, as `The answer is \boxed{` does. The completion is then the answer."""
+    opening = "\\boxed{" if marker == "boxed" else marker
+    before, found, rest = prefill.rpartition(opening)
+    within_word = before[-1:].isalnum() and opening[0].isalnum()
+    return found if marker not in ("whole", "last_number") and not rest.strip() and not within_word else ""
+
+
 def check_marker(marker: object) -> None:
     """Any text can be a marker, so a misspelt name would otherwise just score 0 for ever."""
     if not isinstance(marker, str) or not marker.strip():

@@ -13,6 +13,7 @@ _LEAD_IN = re.compile(r"(?i)(?:the\s+)?(?:correct\s+)?(?:(?:option|choice|answer
 _LETTERED = re.compile(
     r"(?:[(\[]\s*(?P<inside>[A-Za-z])\s*[)\]]|(?P<bare>[A-Za-z])(?![^\s.:)]))(?P<mark>\s*[.:)]|\s+-\s)?(?P<text>.*)"
 )
+_BRACKETED_LETTER = re.compile(r"\([A-E]\)")
 _OTHER_LETTERS = re.compile(r"(?<![\w\\°])[A-J]+(?!\w)|(?<![\w\\])\(?[a-j]\)|^[a-j](?:\W+[a-j])*$")
 
 
@@ -51,6 +52,16 @@ def labelled_choice(answer: str) -> Choice | None:
     if text and (not is_label or hedges(text) or _OTHER_LETTERS.search(text)):
         return None
     return Choice(letter, text)
+
+
+def names_a_letter(answer: str, options: Sequence[str]) -> bool:
+    return any(letter in string.ascii_uppercase[: len(options)] for letter in re.findall(r"\b[A-Z]\b", answer))
+
+
+def without_letter(answer: str) -> str:
+    """The 12 of `(C) 12`, for a question that lists options and has a value as its gold answer."""
+    choice = labelled_choice(answer) if _BRACKETED_LETTER.search(answer[:20]) else None
+    return choice.text if choice and choice.text[:1] not in "([" else answer
 
 
 def _lettered(answer: str) -> re.Match[str] | None:

@@ -11,10 +11,10 @@ import sympy
 
 from rlreason.rewards.answers import plain_number
 from rlreason.rewards.expressions import equal, factor_between, rounds_to, value_of
-from rlreason.rewards.forms import LISTS, Chain, Form, Group, Term, is_name, terms, unknowns
-from rlreason.rewards.notation import as_text, words
+from rlreason.rewards.forms import LISTS, Chain, Form, Group, Term, is_name, read, terms, unknowns
+from rlreason.rewards.notation import as_text, squeezed, words
 from rlreason.rewards.regions import region, speaks_of_region
-from rlreason.rewards.units import BASE, PERCENT, TIMES_OF_DAY
+from rlreason.rewards.units import BASE, PERCENT, TIMES_OF_DAY, units_agree
 
 _APPROXIMATION = re.compile(r"-?(?:[1-9]\d*\.\d{6,}|0?\.(?=\d{6})0*[1-9]\d{3,})")  # 6 places, and 4 digits that count
 
@@ -40,6 +40,11 @@ def same(gold: Form, answer: Form) -> bool:
             return same(only, answer)
         case _, Group("set", (only,)) if not (isinstance(gold, Group) and gold.kind in LISTS):
             return same(gold, only)
+        case Term(), Group("or", items):  # no hedge if both are one value, as in "3/4 or 0.75"
+            units = {term.unit for term in terms(answer)} - {PERCENT}
+            return len(units) < 2 and len(set(map(key, items))) == 1 and all(same(gold, item) for item in items)
+        case Group("()"), Term(text=text) if re.fullmatch(r"[A-Z]'?\(.*,.*\)", text):  # a point with its name
+            return same(gold, read(text[text.index("(") :]))
     return False
 
 
@@ -63,7 +68,7 @@ def is_mathematics(form: Form) -> bool:
 
 
 def _same_terms(gold: Term, answer: Term) -> bool:
-    if gold.text == answer.text:
+    if gold.text in (answer.text, squeezed(f"{answer.value} {answer.unit}")):  # "3 m" may be a product, or metres
         return True
     expected, given = value_of(gold.value), value_of(answer.value)
     if {gold.unit, answer.unit} == {PERCENT, ""} and expected is not None and given is not None:
@@ -73,11 +78,11 @@ def _same_terms(gold: Term, answer: Term) -> bool:
             return False
     left_out = not answer.unit and gold.unit not in TIMES_OF_DAY
     added = not gold.unit and not answer.unit.startswith(BASE)
-    if not (gold.unit == answer.unit or left_out or added):
+    if not (units_agree(gold.unit, answer.unit) or left_out or added):
         return False
     letters = gold.value + answer.value
     is_string = letters.isalpha() and not (len(letters) == 4 and letters.islower())  # xy is yx, but ACB is not ABC
-    if expected is None or given is None or is_string:
+    if expected is None or given is None or is_string or gold.unit.startswith(BASE):
         return _as_written(gold.value) == _as_written(answer.value)
     if equal(expected, given):
         return True
@@ -101,8 +106,10 @@ def _stated(chain: Chain, any_letters: bool = False) -> tuple[set[str], Form] | 
     if signs == "=" and is_name(items[1]) and not is_name(items[0]) and _is_constant(items[0]):
         items.reverse()
     names = set()
-    while len(items) > 1 and isinstance(first := items[0], Term) and (is_name(first) or (any_letters and _asks(first))):
-        names.add(as_text(first.value))
+    while len(items) > 1 and isinstance(first := items[0], Term):
+        if not (is_name(first) or (any_letters and _asks(first, items[-1]))):
+            break
+        names.add(as_text(first.value).replace("f(x)", "y"))
         signs, items = signs[1:], items[1:]
     if signs.endswith("≈"):
         *items, rounded = items
@@ -112,10 +119,14 @@ def _stated(chain: Chain, any_letters: bool = False) -> tuple[set[str], Form] | 
     return (names, items[-1]) if all(same(items[-1], item) for item in items[:-1]) else None
 
 
-def _asks(term: Term) -> bool:
-    """Whether it may be what the question asks for, such as `m + n`. An equation has numbers on that side."""
-    bare = re.sub(r"_(?:\w|\{[^{}]*\})", "", term.text)
-    return not re.search(r"\d|^-|\\pi", bare) and not words(bare) and not _is_constant(term) and is_mathematics(term)
+def _asks(term: Term, result: Form) -> bool:
+    """Whether it may be what the question asks for, as `m + n`, `2a + b` and `sin 2x` may, and `2x + 1` may not."""
+    bare, value = re.sub(r"_(?:\w|\{[^{}]*\})", "", term.text), value_of(term.value)
+    if value is None or value.is_number or words(bare) or re.search("^-|!$", bare):
+        return False
+    if not re.search(r"\d|\\pi", bare) or re.match(r"\\(?:sin|cos|tan)|[fg]\(", bare):
+        return True
+    return len(value.free_symbols) > 1 and value.as_coeff_Add()[0] == 0 and key(result) != "0"
 
 
 def _is_constant(form: Form) -> bool:

@@ -89,6 +89,6 @@ def factor_between(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr | None:
 def _as_variable(match: re.Match[str], integrates: bool) -> str:
     if match[0] == r"\pi(":
         return r"{\pi}("
-    if match[0] == r"\Gamma":
-        return r"\mathcal{Γ}"
+    if match[0] in (r"\Gamma", r"\gamma"):
+        return r"\mathcal{Γ}" if match[0][1] == "G" else r"\mathcal{γ}"
     return rf"\mathcal{{{match[0]}}}" if match[0] in ("I", "T") or (match[0] == "d" and not integrates) else match[0]

@@ -6,7 +6,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from rlreason.rewards.notation import closing, is_word, squeezed
+from rlreason.rewards.notation import closing, is_word, squeezed, words
 from rlreason.rewards.units import hedges, split_unit
 
 LISTS = (";", "or", "and", ",", "±", "set")  # the kinds of group whose order does not count
@@ -19,12 +19,14 @@ _SEPARATORS = {
 }
 _GREEK = "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell"
 _NAME = re.compile(
-    r"(?:m?\\(?:angle|triangle|Delta)\s*)?"
-    r"(?:[A-Z]{1,4}|[a-zα-ω]|\\(?:overline|vec|bar|hat)\{\w+\}|\\(?i:(?:var)?(?:" + _GREEK + ")))"
+    r"(?:m?\\(?:angle|triangle|Delta|max|min)\s*)?"
+    r"(?:[A-Z]{1,4}|[a-zα-ω]|\\det|\\(?:overline|vec|bar|hat)\{\w+\}|\\(?i:(?:var)?(?:" + _GREEK + ")))"
     r"(?:_(?:\w|\{[^{}]*\}))?(?:\^\{-1\}|'+)?(?:\(-?[^()+-]*\))?"
 )
 _MATRIX = re.compile(r"(-?[^+&-]*?)\s*\\begin\{[pb]?matrix\}((?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
 _SET_BUILDER = re.compile(r"\s*([a-zA-Z])\s*(?:∈\s*\\mathbb\{R\}\s*)?[|:](.*\1.*)")
+_LABELLED = re.compile(r"([a-zA-Z][a-zA-Z\s]{2,}):([^:]*\d[^:]*)")
+_BOUND = re.compile(r"(?i)\b(?:than|at\s+(?:least|most))$")
 _MOST_SIGNS = 3  # each ± doubles the values
 
 
@@ -66,6 +68,8 @@ def read(text: str) -> Form:
         return Group("±", tuple(map(read, _with_each_sign(text))))
     if len(parts := _split(text.removeprefix("≈"), "[=<>≤≥≠≈∈]")) > 1:
         return _chain("".join(parts[1::2]).replace("∈", "="), tuple(map(read, parts[::2])))
+    if (labelled := _LABELLED.fullmatch(text)) and words(labelled[1]) and is_name(label := read(labelled[1])):
+        return Chain("=", (label, read(labelled[2])))
     for kind in "∪∖":
         if len(parts := _split(text, kind)[::2]) > 1:
             return Group(kind, tuple(map(read, parts)))
@@ -85,7 +89,8 @@ def is_name(form: Form) -> bool:
     if not isinstance(form, Term) or form.unit:
         return False
     parts = form.value.split()
-    is_phrase = all(part.isalpha() and is_word(part) for part in parts) and not hedges(form.value)
+    is_phrase = all(part.isalpha() and is_word(part) for part in parts)
+    is_phrase = is_phrase and not (hedges(form.value) or _BOUND.search(form.value))
     return bool(parts) and (is_phrase or bool(_NAME.fullmatch("".join(parts))))
 
 

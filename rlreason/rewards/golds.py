@@ -13,12 +13,14 @@ _MOST_CHECKED = 200
 _DECIMAL_COMMA = re.compile(
     r"[+-]?(?![1-9]\d{0,2},\d{3}(?!\d))(?:\d{1,3}(?:[.\s']\d{3})+|\d+),\d+(?:\s*[^\d\s,][^\d,]*)?"
 )
+_LIST = re.compile(r"^[^a-zA-Z]*\d, +-?\d|[(\[][^()\[\]]*\d,")
 
 
 def check_golds(golds: Iterable[str], marker: str, verifier: Verifier) -> None:
     """Warn of each kind of trouble among distinct gold answers. The verifier sees only a sample of them."""
     others = [gold for gold in golds if plain_number(gold) is None]
-    if commas := [gold for gold in others if _DECIMAL_COMMA.fullmatch(gold)]:
+    commas = [gold for gold in others if _DECIMAL_COMMA.fullmatch(gold)]
+    if commas and len(commas) >= sum(bool(_LIST.search(gold)) for gold in others):  # among lists, -2,1 is one more
         warnings.warn(
             f"{len(commas)} of the gold answers may have decimal commas, such as {commas[0]!r:.60}, which is read as "
             "a list. Write numbers with a decimal point.",
@@ -29,7 +31,11 @@ def check_golds(golds: Iterable[str], marker: str, verifier: Verifier) -> None:
     pairs = list(itertools.zip_longest(others, others[1:]))
     sample = dict(random.Random(0).sample(pairs, min(len(pairs), _MOST_CHECKED)))
     as_given = {gold: Case(tidy(gold), final_answer(marked(gold, marker), marker) or "") for gold in sample}
-    rivals = {gold: Case(tidy(gold), tidy(other)) for gold, other in sample.items() if other is not None}
+    rivals = {
+        gold: Case(tidy(gold), tidy(other))
+        for gold, other in sample.items()
+        if other is not None and ("%" in gold) == ("%" in other)  # 17 is meant to be paid for 17%
+    }
     results = verifier.compare([*as_given.values(), *rivals.values()])
 
     def report(found: list[str], trouble: str) -> None:

@@ -20,21 +20,23 @@ _SIGNS = str.maketrans(
 _COMMANDS = {
     name: spelling
     for spelling, names in {
-        "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle",
+        "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle bf large Large",
         " ": "quad qquad thinspace",
         UPRIGHT: "rm",
-        r"\frac": "dfrac tfrac cfrac nicefrac",
+        r"\frac": "dfrac tfrac cfrac nicefrac sfrac",
         r"\binom": "dbinom tbinom",
         r"\emptyset": "varnothing",
         r"\dots": "ldots cdots",
         " or ": "lor",
         " and ": "land",
-        "≤": "le leq leqslant",
-        "≥": "ge geq geqslant",
+        "≤": "le leq leqq leqslant",
+        "≥": "ge geq geqq geqslant",
         "≠": "ne neq",
         "∖": "setminus backslash",
         "|": "mid vert lvert rvert",
-        "°": "degree",
+        "°": "degree textdegree",
+        r"\$": "textdollar",
+        ":": "colon",
         **{"<": "lt", ">": "gt", "≈": "approx", "∈": "in", "∪": "cup", "±": "pm", "∓": "mp"},
         **{"(": "langle", ")": "rangle", r"\{": "lbrace", r"\}": "rbrace", "€": "euro", "£": "pounds"},
     }.items()
@@ -56,6 +58,10 @@ def _digits(match: re.Match[str]) -> str:
     return re.sub(r"\D", "", match["number"]) if match["number"] else match[0]
 
 
+def _system(match: re.Match[str]) -> str:
+    return ", ".join(filter(None, (line.strip(" ,") for line in match[2].replace("&", "").split(r"\\"))))
+
+
 def _repeating(match: re.Match[str]) -> str:
     whole, fixed, period = match.groups()
     above = int(whole + fixed + period) - int(whole + fixed or 0)
@@ -73,7 +79,12 @@ _UNICODE: _Rewrites = [
     (r"[¼-¾⅐-⅞]", lambda match: r"\frac{{{}}}{{{}}}".format(*_plain(match).split("⁄"))),
 ]
 _TYPESETTING: _Rewrites = [
-    (r"\\right\.|\\left\.", ""),
+    (r"\\right\.|\\left\.|\\(?:text)?color\{\w+\}|(?<=\\\\)\[\d+(?:pt|mm|e[mx])\]", ""),
+    (r"\\hspace\{[\w.]+\}", " "),
+    (r"\{\s*\\rm(?![a-zA-Z])", r"\\mathrm{"),
+    (r"\\operatorname\{((?:arc)?(?:sin|cos|tan)|ln|log|exp)\}", r"\\\1 "),
+    (r"\{([^{}]+)\\choose(?![a-zA-Z])([^{}]+)\}", r"\\binom{\1}{\2}"),
+    (r"^\\begin\{(aligned|cases)\}((?:[^&]|&\s*=)*)\\end\{\1\}$", _system),
     (r"\\\\|\\([a-zA-Z]+)", lambda match: _COMMANDS.get(match[1], match[0])),
     (r"(?<![\w.^])(?P<number>[1-9]\d{0,2}(?:(?:,\\! ?|\{,\}|\\[,; ]|[ ~])\d{3})+)(?!\d)", _digits),
     # Between brackets, a comma with no space after it separates: (1,200) is a point.
@@ -82,10 +93,11 @@ _TYPESETTING: _Rewrites = [
     (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # one dollar sign is money, and two are delimiters
     (r"(?<!\\)(?:\$|\\[!()\[\]])|^[\"“`]+|[\"”`]+$", ""),
     (r"(?<!\\)\\[,;: ]|~(?!\s*\d)|(?<=\S)~", " "),
-    *[(rf"\\(?:text(?:rm|normal|it)?|mathrm|mbox)\s*\{{({_INSIDE})\}}", rf"{UPRIGHT}\1{UPRIGHT_END}")] * 2,
-    *[(rf"\\(?:textbf|math(?:bf|it|sf)|boldsymbol|bm|boxed|underline)\s*\{{({_INSIDE})\}}", r" \1 ")] * 2,
+    *[(rf"\\(?:text(?:rm|normal|it|tt|sf)?|mathrm|mbox)\s*\{{({_INSIDE})\}}", rf"{UPRIGHT}\1{UPRIGHT_END}")] * 2,
+    *[(rf"\\(?:textbf|math(?:bf|it|sf|tt)|boldsymbol|bm|boxed|underline)\s*\{{({_INSIDE})\}}", r" \1 ")] * 2,
     (r"\^\s*(?:\\circ|°|\{\s*(?:\\circ|°)\s*\})", "°"),
-    (r"\{\s*\}°", "°"),
+    (r"\{\s*\}°|(?<=\d\d)\^(?:o$|\{\s*o\s*\})", "°"),
+    (r"\s\(\s*(or\s[^()]*)\)\s*$", r" \1"),
     (r"\\%", "%"),
     (r"\\log_(?:e|\{e\})", r"\\ln "),
     (rf"\\mu\s*{UPRIGHT} ?(?=[a-zA-Z])", f"{UPRIGHT}μ"),
@@ -102,7 +114,8 @@ _PLAIN_TEXT: _Rewrites = [
     (rf"(?i)(?<![\\a-zA-Z])inf(?:inity)?{_END}", r"\\infty"),
 ]
 _NUMERALS: _Rewrites = [
-    (r"(?<!\d)(\d*)\.(\d*)\s*\\(?:overline|bar)\s*\{?((?<=\{)\d+(?=\})|\d)(?:(?<=\d)\})?", _repeating),
+    (r"(?<!\d)(\d*)\.(\d*)\s*\\(?:overline|bar|dot(?!s))\s*\{?((?<=\{)\d+(?=\})|\d)(?:(?<=\d)\})?", _repeating),
+    (r"\\sqrt\[([3579])\]\{-(\d+)\}", r"(-\\sqrt[\1]{\2})"),  # SymPy would take a complex root
     (r"(?<![\d.^_/])(\d+)(?:\s*\\frac\{(\d+)\}\{(\d+)\}|\s+(\d+)/(\d+)(?![\d.]))", _mixed),
     (rf"(?i)(?<=[\d)])\s*({'|'.join(_SCALES)}){_END}", lambda match: rf"\cdot 10^{{{_SCALES[match[1].lower()]}}}"),
 ]

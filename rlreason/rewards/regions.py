@@ -83,7 +83,7 @@ def _union(parts: list[sympy.Set]) -> sympy.Set:
 
 
 def _number(form: Form) -> sympy.Expr:
-    value = value_of(form.value) if isinstance(form, Term) and not form.unit else None
+    value = value_of(form.value) if isinstance(form, Term) and form.unit in ("", "°") else None
     if value is None or not (value.is_number and value.is_extended_real):
         raise _NoRegion
     return value if value.is_Atom else sympy.expand(sympy.radsimp(value))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from rlreason.errors import RLReasonError
 from rlreason.problem import Completion, Judgement, Problem, Verdict
 from rlreason.rewards import builtin
-from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, tidy
+from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, opened_answer, tidy
 from rlreason.rewards.builtin import Reading
 from rlreason.rewards.custom import Caller, describe
 from rlreason.rewards.golds import check_golds
@@ -136,7 +136,8 @@ class Scorer:
         readings, to_compare = [], []
         for completion in completions:
             problem = completion.problem
-            reading = Reading(completion, self._token_limit, after_thinking(completion.text, completion.prefill))
+            text = opened_answer(completion.prefill, self._marker) + completion.text
+            reading = Reading(completion, self._token_limit, after_thinking(text, completion.prefill))
             if problem.checker is not None:
                 reading.verdict = self._verdict(problem, reading.final_text)
             else:

@@ -18,10 +18,14 @@ _UNITS = """
     ° deg degree, rad radian, C celsius, F fahrenheit, K kelvin, % percent pct, unit,
     N newton, kN, J joule, kJ, cal calorie, kcal, eV, keV, MeV, W watt, kW, kWh, V volt, mV, kV, A amp ampere, mA,
     Ω ohm, Hz hertz, kHz, MHz, GHz, Pa pascal, kPa, MPa, atm, dB, rpm, KB, MB, GB,
-    $ dollar USD, € euro EUR, ¥ yen yuan 元, ₹ rupee, ¢ cent, pence, 个, 人, 米, 厘米, 千米, 千克, 度, 天, 小时, 分钟
+    $ dollar USD, € euro EUR, ¥ yen yuan 元, ₹ rupee, ¢ cent, pence, oclock,
+    米, 厘米, 分米, 毫米, 千米 公里, 平方米, 平方厘米, 平方分米, 立方米, 立方厘米, 立方分米, 克, 千克, 吨, 升, 毫升,
+    度, 年, 岁, 天, 小时, 分钟, 秒, 个, 人, 名, 种, 次, 只, 本, 条, 张, 辆, 件, 棵, 页
 """
 _NAMES = {name: names.split()[0] for names in _UNITS.split(",") for name in names.split()}
 _POWERS = {"square": "^2", "sq": "^2", "cubic": "^3", "cu": "^3"}
+_STAND_ALONE = {"each", "more", "fewer"}  # as in "how many more?"
+_BASES = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _NEVER_VARIABLES = {"cm", "km", "kg", "mm", "ft", "mph", "°", "%"}
 _PLURALS = {"people", "children", "men", "women", "fish", "sheep", "deer", "mice", "geese", "teeth", "dice"}
 _HEDGES = """
@@ -29,10 +33,10 @@ _HEDGES = """
     wrong incorrect false alternatively also versus vs guess
 """
 _OPERATIONS = """
-    plus minus times over under above below less more fewer least most than negative squared cubed factorial root power
+    plus minus times over under above below less least most than negative squared cubed factorial root power
     double doubled twice triple tripled half halves quarter dozen gross score grand lakh crore mil myriad imaginary
     zero one two three four five six seven eight nine ten eleven twelve third fifth eighth ninth twelfth
-    hundred thousand mille millones millionen milliard cos tau phi upwards onwards
+    hundred thousand mille millones millionen milliard mln bln mio cos tau phi upwards onwards
 """
 _HEDGE = re.compile(rf"(?i)(?<![a-z\\])(?:{'|'.join(_HEDGES.split())})(?![a-z])|[?或]")
 _OPERATION = re.compile(
@@ -43,28 +47,51 @@ _VALUE_ENDS = re.compile(rf"[\d}})!]|\\pi(?![a-zA-Z])|[a-zA-Z](?=\s*{UPRIGHT})")
 _UPRIGHT_OR_SCALE = re.compile(rf"{UPRIGHT}[^{UPRIGHT_END}]*|(?:°|degrees)\s*[CFK]")
 _LONE_LETTER = re.compile(r"(?<![a-zA-Z/])[a-zA-Z](?![a-zA-Z/])")
 _CURRENCY = re.compile(r"([+-]?)\s*\\?([$€£¥₹])\s*(.+)")
+_IN_BASE = re.compile(
+    r"(?:(-?[\d.]+|\d[\dA-F]+(?=\s*_\s*\{?\s*1[1-6]\b))|\(([\d.]+)\))\s*(?:_\s*\{?|\(?\s*base\s)\s*"
+    rf"(\d+|{'|'.join(_BASES)})\s*[)}}]?"
+)
+_ORDINAL = re.compile(
+    r"(\d+)\s*\^?\s*\{?\s*(?:th|(?<=\s)(?:st|nd|rd)|(?<=1)st|(?<=2)nd|(?<=3)rd)\s*\}?(?:\s+(?:grade|place|term|day))?"
+)
 _LONGEST = 60  # characters
 
 
 def split_unit(text: str) -> tuple[str, str]:
     """The value of respelt text, and one spelling of its unit; empty if it has none."""
     if money := _CURRENCY.fullmatch(text):
-        value, unit = split_unit(money[1] + money[3])
         currency = _NAMES[money[2]]
+        value, unit = split_unit(money[1] + re.sub(r"\s*/(?=\s*[a-z]{2})", " per ", money[3]))
         return value, unit if unit.startswith(currency) else f"{currency} {unit}".strip()
-    if numeral := re.fullmatch(r"(-?[\d.]+)\s*_\s*\{?\s*(\d+)\s*\}?", text):
-        return numeral[1], "" if numeral[2] == "10" else BASE + numeral[2]
+    if numeral := _IN_BASE.fullmatch(text):
+        digits, base = filter(None, numeral.groups())
+        base = base if base.isdigit() else str(_BASES.index(base) + 2)
+        return digits, "" if base == "10" else BASE + base
     if time := re.fullmatch(r"(?i)(\d+:\d\d|\d+(?=\s))\s*([ap])\.?\s*m\.?", text):
         return time[1], f"{time[2].lower()}m"
-    if ordinal := re.fullmatch(
-        r"(\d+)\s*\^?\s*\{?\s*(?:th|(?<=\s)(?:st|nd|rd)|(?<=1)st|(?<=2)nd|(?<=3)rd)\s*\}?", text
-    ):
+    if ordinal := _ORDINAL.fullmatch(text):
         return ordinal[1], "th"
     for end in _VALUE_ENDS.finditer(text, max(0, len(text) - _LONGEST)):
         value, rest = text[: end.end()], text[end.end() :]
         if trailing := _unit(value, rest):
             return value, trailing
     return text, ""
+
+
+def units_agree(first: str, second: str) -> bool:
+    """One may say more than the other, as in `feet tall`, `red apples` and `$ per hour`, but not name another unit."""
+    short, long = sorted((first.split(), second.split()), key=len)
+    if short == long:
+        return True
+    if len(short) == 1 and short[0] in "$€¥₹" and long[:2] == [*short, "/"]:
+        return True
+    if short and long[: len(short)] == short:
+        return all(map(_is_plain_word, long[len(short) :]))
+    return bool(short) and long[-len(short) :] == short and all(map(_is_plain_word, long))
+
+
+def _is_plain_word(part: str) -> bool:
+    return part.isalpha() and part not in _NAMES
 
 
 def hedges(text: str) -> bool:
@@ -75,7 +102,8 @@ def hedges(text: str) -> bool:
 def _unit(value: str, text: str) -> str | None:
     """A few words, of which one is a known unit or names things that are counted, and none bears on the value."""
     text = re.sub(r"^(\s+)\((.*)\)$", r"\1\2", text).replace(r"\$", "dollar").replace(r"\Omega", "ohm")
-    text = re.sub(r"(?<=[a-z]) (?:an?|each) (?=[a-z]{3})", " per ", text)
+    text = re.sub(r"(?<=[a-z]) (?:an?|each) (?=[a-z]{3})", " per ", text).replace("o'clock", "oclock")
+    text = re.sub(r"([a-zA-Z]+) (squared|cubed)\b", _raised, text)
     tokens = [token for token in _TOKEN.findall(text) if token.strip().strip(".-")]
     if not tokens or _TOKEN.sub("", text) or tokens[0][0] in "^/\\" or tokens[-1] in ("/", r"\cdot") or hedges(text):
         return None
@@ -85,12 +113,19 @@ def _unit(value: str, text: str) -> str | None:
     if _LONE_LETTER.search(_UPRIGHT_OR_SCALE.sub(" ", text)) or not _starts_as_unit(value, text, tokens):
         return None
     others = [name for name in names if _known(name) is None]
+    if names[0] == "K" and names[1:] and "/" not in tokens:  # thousands
+        return None
     counted = names in (["times"], ["quarters"])
     if not counted and any(len(name) < 3 or not name.isascii() or _OPERATION.fullmatch(name) for name in others):
         return None
-    if others == names and not any(map(_is_plural, names)) and not (value == "1" and is_word(names[-1])):
+    is_of_a_thing = (value == "1" or tokens[:2] == ["of", "the"]) and is_word(names[-1])
+    if others == names and not (any(map(_is_plural, names)) or is_of_a_thing or names[-1] in _STAND_ALONE):
         return None
     return _spelling(tokens)
+
+
+def _raised(match: re.Match[str]) -> str:
+    return f"{match[1]}^{2 if match[2] == 'squared' else 3}" if _known(match[1]) else match[0]
 
 
 def _starts_as_unit(value: str, text: str, tokens: list[str]) -> bool:
@@ -112,7 +147,9 @@ def _known(name: str) -> str | None:
 
 
 def _is_plural(name: str) -> bool:
-    return name.lower() in _PLURALS or (len(name) > 3 and is_word(name) and bool(re.search("[^su]s$", name)))
+    if name.lower() in _PLURALS or re.fullmatch("[A-Z]{2,}s", name):
+        return True
+    return len(name) > 3 and is_word(name) and bool(re.search("[^su]s$", name))
 
 
 def _spelling(tokens: list[str]) -> str:

@@ -15,11 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from rlreason.errors import RLReasonError
 from rlreason.rewards.answers import LONGEST_MATHS, answer_key, fold, plain_number, tidy
-from rlreason.rewards.choices import Choice, chosen_option, labelled_choice
+from rlreason.rewards.choices import Choice, chosen_option, labelled_choice, names_a_letter, without_letter
 from rlreason.rewards.notation import as_text, respell, squeezed, words
 
 _WORKERS = min(4, os.cpu_count() or 1)
@@ -63,18 +64,29 @@ class Verifier:
     def compare(self, cases: Iterable[Case]) -> dict[Case, Comparison]:
         """One comparison for each distinct case."""
         choices = {case: _compare_letters(case) for case in dict.fromkeys(cases)}
-        pairs = {case: found[1] if found else case[:2] for case, found in choices.items()}
+        pairs = {
+            case: found[1] if found else (case.gold, without_letter(case.answer)) for case, found in choices.items()
+        }
         values = self._compare_values(pair for pair in pairs.values() if pair)
         results = {}
         for case, found in choices.items():
             pair = pairs[case]
             if found is None:
-                results[case] = values[case[:2]]
-            elif pair is None or values[pair].correct:
+                assert pair is not None
+                results[case] = values[pair]
+            elif pair is None or (values[pair].correct and not self._fits_another_option(case, pair)):
                 results[case] = found[0]
             else:  # a letter with a text that is not its own chooses nothing
                 results[case] = Comparison(False, answer_key(case.answer), timed_out=values[pair].timed_out)
         return results
+
+    def _fits_another_option(self, case: Case, pair: _Pair) -> bool:
+        """A value without a letter must be that of one option only."""
+        if not case.options or pair[1] != case.answer:
+            return False
+        pairs = [(tidy(text), case.answer) for text in case.options]
+        found = self._compare_values(pairs)
+        return sum(found[each].correct for each in pairs) > 1
 
     def _compare_values(self, pairs: Iterable[_Pair]) -> dict[_Pair, Comparison]:
         quick = {pair: _compare_here(*pair) for pair in pairs}
@@ -118,15 +130,24 @@ def _compare_letters(case: Case) -> tuple[Comparison, _Pair | None] | None:
     expected = Choice(gold) if options and len(gold) == 1 and gold.isupper() else labelled_choice(gold)
     if expected is None:
         return None
-    given = chosen_option(answer, options) if options else labelled_choice(answer)
+    if options:
+        given = chosen_option(answer, options)
+        value = "" if names_a_letter(answer, options) else tidy(_option(expected.letter, options))
+    else:
+        given = labelled_choice(answer.upper() if re.fullmatch(r"\([a-j]\)", answer) else answer)
+        value = expected.text
     if given is None:
-        if expected.text:  # 7, where the gold answer is "C. 7"
-            return Comparison(True, expected.letter), (expected.text, answer)
+        if value:  # 7, where the right option is "C. 7"
+            return Comparison(True, expected.letter), (value, answer)
         return Comparison(False, answer_key(answer)), None
     result = Comparison(given.letter == expected.letter, given.letter)
     if given.text and options:
-        return result, (tidy(options[ord(given.letter) - ord("A")]), given.text)
+        return result, (tidy(_option(given.letter, options)), given.text)
     return result, (expected.text, given.text) if given.text and expected.text and result.correct else None
+
+
+def _option(letter: str, options: tuple[str, ...]) -> str:
+    return dict(zip(ascii_uppercase, options, strict=False)).get(letter, "")
 
 
 def _compare_here(gold: str, answer: str) -> Comparison | None:
