@@ -14,7 +14,9 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped brace does not count
 _BARE_BOX = re.compile(r"\w+(?=\$)")  # the MATH data set has a few like $\boxed 2$
 _DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*"
 _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}(?:[./][0-9]+)?|(?<![\w.])\.[0-9]+)")
-_PLAIN_NUMBER = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?", re.ASCII)
+_PLAIN_NUMBER = re.compile(  # in 2e+1 and 3e-1, e is Euler's number
+    r"[+-]?(?![2-9]e[+-]1$)(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2})?", re.ASCII
+)
 _NARROW = str.maketrans("０１２３４５６７８９．／＋－−", "0123456789./+--")
 _THOUSANDS = re.compile(r"\\,|\{,\}|,\\!|[ \u202f]")
 _WRAPPED = re.compile(

@@ -13,7 +13,7 @@ _LEAD_IN = re.compile(r"(?i)(?:the\s+)?(?:correct\s+)?(?:(?:option|choice|answer
 _LETTERED = re.compile(
     r"(?:[(\[]\s*(?P<inside>[A-Za-z])\s*[)\]]|(?P<bare>[A-Za-z])(?![^\s.:)]))(?P<mark>\s*[.:)]|\s+-\s)?(?P<text>.*)"
 )
-_BRACKETED_LETTER = re.compile(r"\([A-E]\)")
+_BRACKETED_LETTER = re.compile(r"\([A-E]\)(?!\W*- )")  # a dash may as well be a minus
 _OTHER_LETTERS = re.compile(r"(?<![\w\\°])[A-J]+(?!\w)|(?<![\w\\])\(?[a-j]\)|^[a-j](?:\W+[a-j])*$")
 
 

@@ -124,9 +124,10 @@ def _asks(term: Term, result: Form) -> bool:
     bare, value = re.sub(r"_(?:\w|\{[^{}]*\})", "", term.text), value_of(term.value)
     if value is None or value.is_number or words(bare) or re.search("^-|!$", bare):
         return False
-    if not re.search(r"\d|\\pi", bare) or re.match(r"\\(?:sin|cos|tan)|[fg]\(", bare):
+    if not re.search(r"\d|\\pi", bare):
         return True
-    return len(value.free_symbols) > 1 and value.as_coeff_Add()[0] == 0 and key(result) != "0"
+    is_compound = len(value.free_symbols) > 1 or bool(re.match(r"\\(?:sin|cos|tan)|[fg]\(", bare))
+    return is_compound and value.as_coeff_Add()[0] == 0 and key(result) != "0"
 
 
 def _is_constant(form: Form) -> bool:

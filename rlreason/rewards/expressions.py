@@ -14,7 +14,9 @@ from rlreason.rewards.answers import plain_number
 from rlreason.rewards.notation import words
 
 # Dates, ranges and times of day look like arithmetic. The parser would drop primes, moduli and the digits of a base.
-_NO_VALUE = re.compile(r"^\d+(?:-\d+)+$|^\d+(?:/\d+){2,}$|^\d\d?:[0-5]\d$|:.*:|['\"]|\\[bp]?mod|\d\s*_|\|\s*_")
+_NO_VALUE = re.compile(
+    r"^1[A-F]+$|^\d+(?:-\d+)+$|^\d+(?:/\d+){2,}$|^\d\d?:[0-5]\d$|:.*:|['\"]|\\[bp]?mod|\d\s*_|\|\s*_"
+)
 # To the parser these are the imaginary unit, a transpose, a differential, Euler's constant and a function.
 _RESERVED = re.compile(r"\\(?:begin|end|operatorname)\{\w*\}|_\{[^{}]*\}|_\w|\\[a-zA-Z]+\(?|[ITd]")
 _ONE_NUMERAL_OR_LETTER = re.compile(r"[\d.]+|[a-zA-Z]|\\mathcal\{\w\}")
