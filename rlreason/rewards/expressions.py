@@ -14,7 +14,9 @@ from rlreason.rewards.answers import plain_number
 from rlreason.rewards.notation import words
 
 # Dates, ranges and times of day look like arithmetic. The parser would drop primes, moduli and the digits of a base.
-_NO_VALUE = re.compile(r"^\d+(?:-\d+)+$|^\d+(?:/\d+){2,}$|^\d\d?:[0-5]\d$|:.*:|['\"]|\\[bp]?mod|\d\s*_|\|\s*_")
+_NO_VALUE = re.compile(
+    r"^1[A-F]+$|^\d+(?:-\d+)+$|^\d+(?:/\d+){2,}$|^\d\d?:[0-5]\d$|:.*:|['\"]|\\[bp]?mod|\d\s*_|\|\s*_"
+)
 # To the parser these are the imaginary unit, a transpose, a differential, Euler's constant and a function.
 _RESERVED = re.compile(r"\\(?:begin|end|operatorname)\{\w*\}|_\{[^{}]*\}|_\w|\\[a-zA-Z]+\(?|[ITd]")
 _ONE_NUMERAL_OR_LETTER = re.compile(r"[\d.]+|[a-zA-Z]|\\mathcal\{\w\}")
@@ -89,6 +91,6 @@ def factor_between(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr | None:
 def _as_variable(match: re.Match[str], integrates: bool) -> str:
     if match[0] == r"\pi(":
         return r"{\pi}("
-    if match[0] == r"\Gamma":
-        return r"\mathcal{Γ}"
+    if match[0] in (r"\Gamma", r"\gamma"):
+        return r"\mathcal{Γ}" if match[0][1] == "G" else r"\mathcal{γ}"
     return rf"\mathcal{{{match[0]}}}" if match[0] in ("I", "T") or (match[0] == "d" and not integrates) else match[0]
