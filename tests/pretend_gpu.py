@@ -71,6 +71,8 @@ class _SecondDevice(TorchFunctionMode):
         if name == "bmm" and args[2:] == (torch.float32,) and on_gpu:  # an `out_dtype`, which the CPU's kernel lacks
             assert func(*(factor.to("meta") for factor in args[:2]), args[2]).dtype == torch.float32
             args = (args[0].float(), args[1].float())
+        if name == "histc":  # the CPU's kernel takes no integers
+            args = (args[0].float(), *args[1:])
         return _put(func(*args, **kwargs), on_gpu)
 
     def _backward(self, loss):

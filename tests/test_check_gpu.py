@@ -111,7 +111,7 @@ def test_a_resume_that_loses_the_optimisers_state_fails(check, monkeypatch):
 
 
 def test_a_fall_back_to_the_plain_path_fails(check, monkeypatch):
-    monkeypatch.setattr(model, "enable_fast_path", lambda *_, **__: "it was refused")
+    monkeypatch.setattr(probe, "_architectural_obstacle", lambda _: "it was refused")
     assert "fast path" in check("time_step")[1]["checks"]["time_step"]["reason"]
 
 
