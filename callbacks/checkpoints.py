@@ -1,6 +1,7 @@
 import os
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from rlreason.advantage_state import snapshot
-from rlreason.errors import RLReasonError, require, writing
-from rlreason.runtime.checkpoint import newest_checkpoint, publish, read_header, remove
+from rlreason.errors import RLReasonError, full_disk, require, writing
+from rlreason.runtime.checkpoint import newest_checkpoint, own_checkpoints, publish, read_header, remove
 from rlreason.runtime.distributed import gather, on_rank_zero
-from rlreason.runtime.folder import FolderWriter, partial_path, unused_path
+from rlreason.runtime.folder import FolderWriter, new_folder, partial_path
 
 
 class Checkpoints(ModelCheckpoint, FolderWriter):
     """Saves between steps: at intervals, at the end, and when a signal or a failure stops the run.
 
-    If the Trainer has another ModelCheckpoint that saves every so many steps and monitors nothing, its interval wins.
+    If the Trainer has another ModelCheckpoint that saves in full every so many steps and monitors nothing, its
+    interval wins.
 
     Args:
         every_n_steps: Rollouts between checkpoints.
@@ -36,7 +38,8 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._saved_step: int | None = None
         others = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c is not self]
-        self._scheduled = all(other.monitor or not other._every_n_train_steps for other in others)
+        self._leaders = [c for c in others if c._every_n_train_steps and not c.monitor and not c.save_weights_only]
+        self._prunes = not any("{step:06" in (other.filename or "") for other in others)  # theirs look like ours
         self._links_last = not any(other.save_last for other in others)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -53,20 +56,27 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         if resumed := trainer.ckpt_path:
             on_rank_zero(lambda: self._branch_from(Path(resumed).resolve(), trainer.global_step))
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        """A save by the callback whose interval wins counts as one of ours."""
+        for other in self._leaders:
+            if other._last_global_step_saved == trainer.global_step != self._saved_step:
+                self._saved_step = trainer.global_step
+                on_rank_zero(partial(self._link_last, Path(other._last_checkpoint_saved).resolve()))
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._mark_boundary(trainer)
-        if self._scheduled and trainer.global_step % self.every_n_steps == 0:
+        if not self._leaders and trainer.global_step % self.every_n_steps == 0:
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        saved = (getattr(other, "_last_global_step_saved", 0) for other in trainer.checkpoint_callbacks)
-        if self._scheduled or trainer.global_step not in saved:
-            self._save(trainer)
+        self.on_train_batch_start(trainer)
+        self._save(trainer)
 
     def on_stop(self, trainer: Trainer) -> bool:
         """A resumed run repeats an unfinished step, so the estimator must not have learnt from it already."""
         if self._saved_step is None:
             return False
+        self.on_train_batch_start(trainer)
         step, restore = self._boundary
         if step == trainer.global_step:
             restore()
@@ -84,8 +94,7 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         if self._saved_step not in (None, trainer.global_step):
             previous, path = self._path(self._saved_step), self._path(trainer.global_step)
             self._saved_step = None  # so that a save that fails is not tried again
-            later = (each for each in self._folder.glob("step=*.ckpt") if each.name > previous.name)
-            on_rank_zero(lambda: self._set_aside(list(later)))
+            on_rank_zero(lambda: self._set_aside([each for each in own_checkpoints(self._folder) if each > previous]))
             gather(lambda: _write(trainer, path))
             self.last_model_path = str(path)
             on_rank_zero(lambda: self._tidy(path))
@@ -96,19 +105,16 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
 
     def _branch_from(self, resumed: Path, step: int) -> None:
         """From here on `last` must not mean a later checkpoint. The link hides our own until the next save."""
+        last = self._folder / "last.ckpt"
+        self._set_aside([last] if not last.is_symlink() and _is_later(last, step) else [])
         self._link_last(resumed)
-        later = []
-        for path in self._folder.glob("*.ckpt"):
-            with suppress(RLReasonError):
-                if not (self._links_last and path.name.startswith("step=")) and read_header(path)["step"] > step:
-                    later.append(path)
-        self._set_aside(later)
+        hidden = own_checkpoints(self._folder) if self._links_last and not self._leaders else []
+        self._set_aside([path for path in self._folder.glob("*.ckpt") if path not in hidden and _is_later(path, step)])
 
     def _set_aside(self, abandoned: list[Path]) -> None:
         """So that they are neither overwritten nor pruned."""
         if abandoned:
-            with writing(aside := unused_path(self._folder / "abandoned")):
-                aside.mkdir()
+            with writing(aside := new_folder(self._folder / "abandoned")):
                 for path in abandoned:
                     path.rename(aside / path.name)
             warnings.warn(f"The run went back to an earlier step. Its later checkpoints are in {aside}.", stacklevel=1)
@@ -119,15 +125,28 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
             with writing(link):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 remove(partial_path(link))
-                partial_path(link).symlink_to(os.path.relpath(target, link.parent))
-                publish(link)
+                try:
+                    partial_path(link).symlink_to(os.path.relpath(target, link.parent))
+                    publish(link)
+                except OSError as error:
+                    if full_disk(error) or link.is_symlink():
+                        raise
+                    self._links_last = False  # a mounted bucket or drive may have no links
+                    warnings.warn(f"{link} cannot be made ({error.strerror}). Use --ckpt_path last.", stacklevel=1)
 
     def _tidy(self, newest: Path) -> None:
-        for leftover in self._folder.glob(".*.ckpt.*"):
+        requeued_from = filter(Path.is_symlink, self._folder.parent.glob("hpc_ckpt_*.ckpt"))
+        for leftover in [*self._folder.glob(".*.ckpt.*"), *requeued_from]:
             remove(leftover)
         self._link_last(newest.resolve())
-        for path in sorted(self._folder.glob("step=*.ckpt"))[: -self.keep] if self.keep else []:
+        for path in own_checkpoints(self._folder)[: -self.keep] if self.keep and self._prunes else []:
             remove(path)
+
+
+def _is_later(checkpoint: Path, step: int) -> bool:
+    with suppress(RLReasonError):
+        return read_header(checkpoint)["step"] > step
+    return False
 
 
 def _write(trainer: Trainer, path: Path) -> None:

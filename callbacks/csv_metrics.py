@@ -8,14 +8,14 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlreason.errors import writing
-from rlreason.runtime.folder import keep_damaged, replacing
+from rlreason.runtime.folder import FolderLog, keep_damaged, replacing
 
 Row = dict[str, Any]
 
 _OPEN_ROWS = 2  # callbacks log to the step that has just ended, and to the one that is about to start
 
 
-class CSVMetrics(Logger):
+class CSVMetrics(Logger, FolderLog):
     """A logger that keeps `metrics.csv` current, with one row a step, across interruptions.
 
     Lightning's CSVLogger deletes the file when a run resumes. This one drops only the rows that will be computed again.
@@ -27,6 +27,7 @@ class CSVMetrics(Logger):
         self._columns: list[str] = []
         self._open_rows: dict[int, Row] = {}  # the file's last rows, which can change without touching the others
         self._size = 0
+        self._kept_until: float | None = None  # by default, the step that is logged first
 
     @property
     def save_dir(self) -> str:
@@ -51,11 +52,14 @@ class CSVMetrics(Logger):
         if fits and self._file.exists() and self._file.stat().st_size == self._size:
             self._write_end(_merged(self._open_rows, row))
         else:
-            last_step = max([step, *self._open_rows])
+            last_step = max([step if self._kept_until is None else self._kept_until, *self._open_rows])
             self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
 
     def finalize(self, status: str) -> None:
-        self._open_rows = {}  # the next `fit` may start from an earlier step
+        self._open_rows, self._kept_until = {}, None  # the next `fit` may start from an earlier step
+
+    def _go_on_from(self, step: float) -> None:
+        self._open_rows, self._kept_until = {}, step
 
     def _write_end(self, rows: dict[int, Row]) -> None:
         before, after = self._text(self._open_rows.values()), self._text(rows.values())

@@ -26,12 +26,16 @@ class SampleLog(FolderWriter):
         self.groups = groups
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Drop what an interrupted run wrote after its checkpoint."""
         self._samples = Path(trainer.default_root_dir, "samples.jsonl")
         self._means = self._samples.with_name("groups.jsonl")
+        self._first_step = trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        """Drop what an interrupted run wrote after its checkpoint, once no callback can refuse this run any more."""
         for file in (self._samples, self._means):
-            if trainer.is_global_zero and file.is_file():
-                _cut_back(file, trainer.global_step)
+            if trainer.global_step == self._first_step and trainer.is_global_zero and file.is_file():
+                with writing(file):
+                    _cut_back(file, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
@@ -60,6 +64,7 @@ def _cut_back(file: Path, last_step: int) -> None:
             step, is_ended = _step_of(line), line.endswith(b"\n")
             is_wanted = step is not None and step <= last_step
             kept += len(line) * is_wanted
+            is_damaged |= is_wanted and kept != lines.tell()  # out of order
             is_damaged |= step is None if is_ended else is_wanted  # a kill can leave an unwanted line unfinished
     if not is_damaged:
         os.truncate(file, kept)
@@ -74,7 +79,7 @@ def _cut_back(file: Path, last_step: int) -> None:
 def _step_of(line: bytes) -> int | None:
     try:
         return int(json.loads(line.decode("utf-8-sig"))["step"])
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
 
 

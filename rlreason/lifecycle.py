@@ -1,6 +1,7 @@
 """Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from rlreason.policy.source import ModelSource
 from rlreason.rewards import Scorer
 from rlreason.runtime import checkpoint as checkpoints
 from rlreason.runtime import loop
+from rlreason.runtime.folder import FolderLog
 from rlreason.runtime.guard import Guard
 from rlreason.runtime.precision import full_precision
 from rlreason.runtime.signals import Interrupted
@@ -68,6 +70,7 @@ class Lifecycle(LightningModule):
         require(isinstance(data, ProblemData), "Give the Trainer its data as datamodule=rlreason.ProblemData(...).")
         loop.adapt_trainer(trainer)
         Guard.join(trainer)
+        self._keep_logs_until(math.inf)  # this may be a validation, or a run that is then refused
         self.is_mid_update = False
         self.source.check()
         check_adapter(self.source)
@@ -132,6 +135,14 @@ class Lifecycle(LightningModule):
         return Learner(
             self.policy, self.reference, self.advantage, self.loss, self.sampling, self.micro_batch_tokens, gap
         )
+
+    def on_train_start(self) -> None:
+        self._keep_logs_until(self.global_step)
+
+    def _keep_logs_until(self, step: float) -> None:
+        for logger in self.trainer.loggers:
+            if isinstance(logger, FolderLog):
+                logger._go_on_from(step)
 
     def teardown(self, stage: str) -> None:
         self.scorer.close()
@@ -207,6 +218,11 @@ class Lifecycle(LightningModule):
             self._load_again_with_targets_by_name()
         checkpoint.pop("loops", None)
         if resuming:
+            require(
+                "optimizer_states" in checkpoint,
+                "The checkpoint holds weights alone, so a run cannot go on from it. Choose another, or give it to "
+                "`rlreason export` and train the result.",
+            )
             ahead = steps_ahead(self.trainer.datamodule, checkpoint)  # type: ignore[attr-defined]
             loop.limit_steps(self.trainer, *self._limits, ahead)
             loop.start_at(self.trainer, checkpoint["global_step"])

@@ -1,5 +1,8 @@
 """What damage, a full disk and users' code can do to a run and its folder."""
 
+import errno
+import fcntl
+import os
 import resource
 import shutil
 import signal
@@ -8,16 +11,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from support import fit as python_fit
 from support import read_lines, read_metrics
 from test_cli import fit, refusal  # noqa: F401
 from test_signals import TROUBLE, misbehave
 from trouble import Misbehave, reward
 
-from rlreason import RLReasonError
-from rlreason.callbacks import Checkpoints, CSVMetrics, FinalModel, SampleLog
+from rlreason import ProblemData, RLReasonError
+from rlreason.callbacks import Checkpoints, CSVMetrics, Evaluation, FinalModel, SampleLog, TrainingMetrics
 from rlreason.cli import main
 from rlreason.runtime.checkpoint import newest_checkpoint, read_header
 
@@ -35,6 +38,15 @@ def logged_steps():
     samples = sorted({line["step"] for line in read_lines("run/samples.jsonl")})
     assert [row["step"] for row in read_metrics("run")] == samples
     return samples
+
+
+class Signal(Callback):
+    def __init__(self, hook, number, step=2):
+        setattr(self, hook, lambda trainer, *_: trainer.global_step == step and signal.raise_signal(number))
+
+
+def checkpoint_names(folder="run"):
+    return {str(path.relative_to(f"{folder}/checkpoints")) for path in Path(folder, "checkpoints").rglob("*.ckpt")}
 
 
 @contextmanager
@@ -95,11 +107,10 @@ def test_a_hangup_stays_ignored_under_nohup(tiny, tmp_path):
         signal.signal(signal.SIGHUP, earlier)
 
 
-def test_without_our_checkpoints_a_requeued_script_resumes_as_lightning_promises(tiny, tmp_path, monkeypatch):
-    class Warn(Callback):
-        def on_before_backward(self, trainer, *_):
-            if trainer.global_step == 1:
-                signal.raise_signal(signal.SIGUSR1)
+@pytest.mark.parametrize("ours", [[], [Checkpoints]])
+def test_a_requeued_script_resumes_as_lightning_promises(tiny, tmp_path, monkeypatch, ours):
+    def run(*more):
+        return python_fit(tiny(), tmp_path, steps=4, callbacks=[*more, *(kind() for kind in ours)])
 
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/requeued')
     (tmp_path / "scontrol").chmod(0o755)
@@ -107,9 +118,31 @@ def test_without_our_checkpoints_a_requeued_script_resumes_as_lightning_promises
     for name, value in {"NTASKS": "1", "JOB_NAME": "job", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     with pytest.raises(SystemExit) as stop:
-        python_fit(tiny(), tmp_path, steps=3, callbacks=[Warn()])
+        run(Signal("on_before_backward", signal.SIGUSR1, step=1))
     assert (stop.value.code, (tmp_path / "requeued").read_text()) == (138, "requeue 7_3\n")
-    assert len(python_fit(tiny(), tmp_path, steps=3).rollouts) == 1
+    with pytest.raises(SystemExit, match="138"):
+        run(Signal("on_before_backward", signal.SIGUSR1, step=2))
+    assert len(run().rollouts) == 1
+    assert not any(path.is_symlink() for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGXCPU])
+def test_other_schedulers_warnings_save_too(tiny, tmp_path, number):
+    class Heard(Callback):
+        def on_train_start(self, *_):
+            assert signal.getsignal(number) != signal.SIG_DFL  # or it would end the tests
+
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        python_fit(tiny(), tmp_path, steps=4, callbacks=[Heard(), Signal("on_train_batch_end", number), Checkpoints()])
+    assert saved_step(tmp_path) == 2
+
+
+def test_a_signal_during_the_export_lets_it_finish_and_then_ends_a_script(fit, tiny, tmp_path):
+    with pytest.raises(SystemExit, match="143"):  # or a loop over seeds would go on with its next run
+        python_fit(tiny(), "script", steps=2, callbacks=[Signal("on_fit_end", signal.SIGTERM), FinalModel()])
+    assert Path("script/model/model.safetensors").exists()
+    fit(misbehave("on_fit_end", "terminate"))  # the command has done all its work
+    assert Path("run/model/model.safetensors").exists()
 
 
 def test_code_that_changes_the_working_folder_moves_nothing(tiny, tmp_path, monkeypatch):
@@ -142,6 +175,108 @@ def test_going_back_sets_aside_the_later_checkpoints_of_a_users_callback_too(fit
         )
     assert saved_step() == 2
     assert {path.stem for path in Path("run/checkpoints/abandoned").iterdir()} == {"mine-step=3", "mine-step=4"}
+
+
+@pytest.mark.parametrize("name", ["step={}", "step={:06d}"])
+def test_a_users_checkpoints_with_names_like_ours_are_kept_and_found(tiny, tmp_path, name):
+    def run(steps, *more, **options):
+        theirs = ModelCheckpoint(filename=name.replace("step={", "{step"), every_n_train_steps=2, save_top_k=-1)
+        return python_fit(tiny(), tmp_path, steps=steps, callbacks=[*more, Checkpoints(keep=1), theirs], **options)
+
+    class Look(Callback):
+        def on_before_backward(self, trainer, *_):
+            found[trainer.global_step] = saved_step(tmp_path)  # what a kill would leave
+
+    found = {}
+    run(3)
+    run(5, Look(), ckpt_path="last")
+    assert found == {3: 3, 4: 4}
+    assert checkpoint_names(tmp_path) - {"step=000003.ckpt"} == {
+        f"{stem}.ckpt" for stem in (name.format(2), name.format(4), "step=000005", "last")
+    }
+
+
+def test_a_checkpoint_of_weights_alone_is_not_what_a_run_goes_on_from(fit, capsys):
+    options = "{every_n_train_steps: 3, save_weights_only: true, filename: weights}"
+    fit(
+        f"--trainer.callbacks=[{{class_path: ModelCheckpoint, init_args: {options}}}]",
+        "--trainer.max_steps=3",
+        *EVERY_STEP,
+    )
+    Path("run/checkpoints/step=000003.ckpt").unlink()
+    assert saved_step() == 2
+    assert "weights alone" in refusal(capsys, fit, "--ckpt_path=run/checkpoints/weights.ckpt", "--trainer.max_steps=4")
+
+
+def test_going_back_keeps_a_last_checkpoint_that_is_no_link(fit):
+    fit(*EVERY_STEP, "--trainer.max_steps=3")
+    Path("run/checkpoints/step=000003.ckpt").replace("run/checkpoints/last.ckpt")
+    fit("--ckpt_path=run/checkpoints/step=000002.ckpt", "--trainer.max_steps=3")
+    assert read_header(Path("run/checkpoints/abandoned/last.ckpt"))["step"] == 3
+
+
+def test_neither_a_refused_run_nor_a_validation_cuts_the_logs_of_a_script(tiny, tmp_path):
+    class Size(Callback):
+        def on_fit_start(self, trainer, *_):
+            trainer.logger.log_metrics({"size": 1})
+
+    def run(steps, **options):
+        callbacks = [Size(), TrainingMetrics(), SampleLog(), Checkpoints()]
+        trainer = {"logger": CSVMetrics(tmp_path)}
+        return python_fit(tiny(), tmp_path, steps=steps, callbacks=callbacks, trainer=trainer, **options)
+
+    def assert_logged(steps):
+        assert [row["step"] for row in read_metrics(tmp_path) if "time/step" in row] == steps
+        assert [line["step"] for line in read_lines(tmp_path / "groups.jsonl")] == steps
+
+    module = run(2).module
+    with pytest.raises(RLReasonError, match="another run"):
+        run(2)
+    assert_logged([1, 2])
+    trainer = Trainer(accelerator="cpu", default_root_dir=tmp_path, logger=CSVMetrics(tmp_path), callbacks=Evaluation())
+    trainer.validate(module, ProblemData(val=str(tmp_path / "train.jsonl"), val_limit=1))
+    run(3, ckpt_path="last")
+    assert_logged([1, 2, 3])
+
+
+def test_lines_out_of_order_or_with_an_endless_step_do_not_block_a_resume(fit):
+    fit()
+    first, second = (groups := Path("run/groups.jsonl")).read_text().splitlines(True)
+    groups.write_text(first + '{"step": 9}\n' + second)
+    Path("run/samples.jsonl").write_text('{"step": 1e999}\n' + "[" * 10**5 + "\n")
+    fit("--ckpt_path=last", "--trainer.max_steps=3")
+    assert [line["step"] for line in read_lines(groups)] == [1, 2, 3]
+
+
+def test_a_file_system_without_locks_or_links_gets_a_warning_for_each(fit, capsys, monkeypatch):
+    def lacking(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "lockf", lacking)
+    monkeypatch.setattr(os, "symlink", lacking)
+    fit(*EVERY_STEP, "--trainer.max_steps=3")
+    assert capsys.readouterr().err.count("Function not implemented") == 2
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            "--ckpt_path=run/checkpoints/step=000002.ckpt",
+            misbehave("on_train_batch_start", "divide"),
+            "--trainer.max_steps=3",
+        )
+    assert checkpoint_names() == {"step=000001.ckpt", "step=000002.ckpt", "abandoned/step=000003.ckpt"}
+
+
+def test_two_validations_at_once_get_a_folder_each(fit, tiny):
+    Path("starts.py").write_text(
+        "from pathlib import Path\ndef another(completions):\n"
+        "    Path('run/validation').mkdir(parents=True, exist_ok=True)\n    return [0] * len(completions)"
+    )
+    options = ["--data.val=test.jsonl", "--model.rewards=[starts.py:another]", "--model.max_new_tokens=2"]
+    main(["validate", f"--model.name={tiny()}", "--trainer.default_root_dir=run", *options])
+    assert list(Path("run").glob("*/results.json")) == [Path("run/validation-2/results.json")]
+
+
+def test_a_url_is_not_taken_for_a_local_folder(fit, capsys):
+    assert "local or mounted" in refusal(capsys, fit, "--trainer.default_root_dir=memory://runs/first")
 
 
 def test_a_run_begun_from_another_runs_checkpoint_does_not_start_afresh_before_its_first_save(fit):

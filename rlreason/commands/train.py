@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,8 @@ from rlreason.errors import RLReasonError, causes, require, suggestion
 from rlreason.imports import import_object
 from rlreason.module import ReasoningModule
 from rlreason.runtime.checkpoint import find_checkpoint, newest_checkpoint, read_header
-from rlreason.runtime.folder import locked, replacing
+from rlreason.runtime.folder import locked, replacing, run_folder
+from rlreason.runtime.guard import StoppedWhenDone
 from rlreason.runtime.loop import check_flags
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import SAMPLERS, Sampler
@@ -54,7 +55,8 @@ def fit(options: list[str]) -> None:
     writes = cli.trainer.is_global_zero and not cli.config.trainer.fast_dev_run
     with locked(cli.folder) if writes else nullcontext():  # before a logger opens it or another rank is started
         _check_folder(cli)
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint)
+        with suppress(StoppedWhenDone):
+            cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint)
 
 
 def _check_folder(cli: "CLI") -> None:
@@ -73,7 +75,8 @@ def validate(options: list[str]) -> None:
     cli = CLI(options, training=False)
     require(cli.checkpoint or not cli.config.ckpt_path, f"There is no checkpoint in {cli.folder}.")
     logger.info(f"Validating {cli.checkpoint or cli.config.model.name}")
-    cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint, verbose=False)
+    with suppress(StoppedWhenDone):
+        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint, verbose=False)
 
 
 class _Parser(OneLineErrors, LightningArgumentParser):
@@ -131,7 +134,7 @@ class CLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         config = self.config
-        self.folder = Path(config.trainer.default_root_dir or ".").expanduser().absolute()
+        self.folder = run_folder(config.trainer.default_root_dir or ".")
         for path in (self.folder, *self.folder.parents):
             require(not path.is_file(), f"trainer.default_root_dir must be a folder, and {path} is a file.")
         given = config.trainer.callbacks

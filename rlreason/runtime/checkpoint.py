@@ -62,17 +62,26 @@ def read_checkpoint(path: Path, rank: int = 0, ranks: int = 1, weights_alone: bo
 def read_header(path: Path) -> dict[str, Any]:
     """Quick for any size, as no tensor is read."""
     checkpoint = _read_file(path, 0)
-    return checkpoint[HEADER] | {"step": checkpoint["global_step"]}
+    return checkpoint[HEADER] | {"step": checkpoint["global_step"], "resumable": "optimizer_states" in checkpoint}
+
+
+def own_checkpoints(folder: Path) -> list[Path]:
+    """Those that are named as `Checkpoints` names them, oldest first. A user's may be called `step=7.ckpt`."""
+    return sorted(path for path in folder.glob("step=*.ckpt") if re.fullmatch(r"step=\d{6,}", path.stem))
 
 
 def newest_checkpoint(*folders: Path) -> Path | None:
-    """The readable one with the most steps. Of our own, only the linked one counts: later ones were abandoned."""
+    """The readable one with the most steps, if possible of those that a run can go on from.
+
+    Of our own, only the linked one counts: later ones were abandoned.
+    """
     paths = {path for folder in folders for path in folder.glob("*.ckpt") if path.exists()}
     linked = {path.parent for path in paths if path.name == "last.ckpt" and path.is_symlink()}
     steps, failure = {}, None
-    for path in sorted(path for path in paths if not (path.parent in linked and path.name.startswith("step="))):
+    for path in sorted(paths.difference(*map(own_checkpoints, linked))):
         try:
-            steps[path.resolve()] = read_header(path.resolve())["step"]
+            header = read_header(path.resolve())
+            steps[path.resolve()] = header["resumable"], header["step"]
         except RLReasonError as error:
             if path.name == "last.ckpt":  # falling back on another could silently undo much of the run
                 raise
@@ -176,7 +185,7 @@ def _is_intact(file: Path) -> bool:
 
 
 def _alternative(damaged: Path) -> str:
-    own = sorted(damaged.parent.glob("step=*.ckpt"), reverse=True)
+    own = reversed(own_checkpoints(damaged.parent))
     name = damaged.resolve().name
     older = (path for path in own if path.name < name or not name.startswith("step="))
     intact = next((path for path in older if all(map(_is_intact, _files(path)))), None)

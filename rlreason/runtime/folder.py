@@ -2,16 +2,19 @@
 
 import fcntl
 import itertools
+import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from lightning.pytorch import Callback, Trainer
 
-from rlreason.errors import RLReasonError, writing
+from rlreason.errors import RLReasonError, require, writing
+
+_locked: set[Path] = set()  # by this process, which would release a lock by closing its file a second time
 
 
 class FolderWriter(Callback):
@@ -22,9 +25,25 @@ class FolderWriter(Callback):
         return False
 
 
+class FolderLog:
+    """A logger whose file in the run folder outlives the run."""
+
+    def _go_on_from(self, step: float) -> None:
+        """What earlier runs logged after `step` is to be dropped, and nothing else."""
+
+
+def run_folder(setting: str | Path) -> Path:
+    """Absolute, as a user's code may call `os.chdir`."""
+    require("://" not in str(setting), f"trainer.default_root_dir must be a local or mounted folder, not {setting}.")
+    return Path(setting).expanduser().absolute()
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system releases this kind of lock when the process ends, however it ends, and no child inherits it."""
+    if folder in _locked:
+        yield
+        return
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a")
@@ -37,7 +56,11 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:  # some clusters mount their file systems without locks
             warnings.warn(f"{folder} cannot be locked ({error.strerror}). Start no other run in it.", stacklevel=1)
-        yield
+        _locked.add(folder)
+        try:
+            yield
+        finally:
+            _locked.remove(folder)
 
 
 def partial_path(path: Path) -> Path:
@@ -57,7 +80,17 @@ def replacing(file: Path) -> Iterator[IO[Any]]:
 def unused_path(path: Path) -> Path:
     """`path`, or if that is taken `path-2`, and so on."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([path], numbered) if not each.exists())
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def new_folder(path: Path) -> Path:
+    """Made at an unused path, so that two processes never get the same one."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                (folder := unused_path(path)).mkdir()
+                return folder
 
 
 def keep_damaged(log: Path) -> None:

@@ -22,15 +22,21 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from rlreason.errors import RLReasonError, Stopped, who_exited
+from rlreason.runtime.checkpoint import newest_checkpoint
 from rlreason.runtime.distributed import gather, on_rank_zero, rank, world_size
 from rlreason.runtime.folder import FolderWriter, locked
-from rlreason.runtime.loop import take_over_signals
+from rlreason.runtime.loop import requeue_path, take_over_signals
 from rlreason.runtime.output import unbreakable_output
 from rlreason.runtime.signals import Listener
 
 logger = logging.getLogger(__name__)
 
 _WAIT_AFTER_FAILURE = timedelta(seconds=20)  # the others never come if they wait for this rank in a collective
+_WARNINGS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # from terminals and job schedulers
+
+
+class StoppedWhenDone(Stopped):
+    """The signal came too late to cost any work. It must still end a script that would go on with another run."""
 
 
 class _Answer(NamedTuple):
@@ -65,7 +71,7 @@ class Guard(Callback):
         self._neighbours = {process for node, process, _ in everyone if node == trainer.node_rank} - {os.getpid()}
         self._roll_call, self._is_running = _RollCall(everyone[0][2]), True
         if threading.current_thread() is threading.main_thread():
-            further = [signal.SIGHUP, self._requeue_signal or signal.SIGUSR1]
+            further = [*_WARNINGS, *filter(None, [self._requeue_signal])]
             self._held.enter_context(self._listener.listening(further, self._neighbours))
 
     def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
@@ -88,8 +94,11 @@ class Guard(Callback):
         self._check(trainer, pl_module, heed_signals=False)
         self._is_running = False
 
-    def teardown(self, *_: Any, **__: Any) -> None:
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._held.close()
+        if self._listener.received:
+            pl_module.teardown(stage)
+            raise StoppedWhenDone(self._status(next(iter(self._listener.received))))
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         with self._held:
@@ -124,8 +133,8 @@ class Guard(Callback):
         signals = {number for answer in [mine, *self._trouble] for number in answer.signals}
         if isinstance(exception, Stopped):
             number = min(signals, key=lambda number: number == signal.SIGTERM, default=signal.SIGTERM)  # ranks relay it
-            # Lightning's launcher kills the first process if one that it started fails, so those report nothing.
-            exception.code = 0 if os.getppid() in self._neighbours else 128 + number
+            exception.code = self._status(number)
+            exception.args = (exception.code,)
             logger.info(f"\nStopped by {signal.Signals(number).name}.")
         if trainer.state.fn == "fit" and {answer.whole_step for answer in self._trouble} == {trainer.global_step}:
             try:
@@ -136,13 +145,20 @@ class Guard(Callback):
             for note in getattr(exception, "__notes__", []):
                 logger.info(note)
 
+    def _status(self, number: int) -> int:
+        """Lightning's launcher kills the first process if one that it started fails, so those report nothing."""
+        return 0 if os.getppid() in self._neighbours else 128 + number
+
     def _save(self, trainer: Trainer, exception: BaseException, requeue: bool) -> None:
-        if any([writer.on_stop(trainer) for writer in self._writers]):  # noqa: C419 (each must be called)
-            if trainer.global_step:
-                exception.add_note(f"Step {trainer.global_step} is saved. Go on with --ckpt_path last.")
-        elif requeue:
-            trainer.save_checkpoint(Path(trainer.default_root_dir, "hpc_ckpt_1.ckpt"))  # Lightning resumes from this
+        is_saved = any([writer.on_stop(trainer) for writer in self._writers])  # noqa: C419 (each must be called)
+        if is_saved and trainer.global_step:
+            exception.add_note(f"Step {trainer.global_step} is saved. Go on with --ckpt_path last.")
         if requeue:
+            path = trainer.strategy.broadcast(requeue_path(trainer))
+            if is_saved:
+                on_rank_zero(lambda: _link_to_newest(path))
+            else:
+                trainer.save_checkpoint(path)
             on_rank_zero(_requeue)
 
 
@@ -162,6 +178,12 @@ class _RollCall:
         store.wait(keys, wait or store.timeout)
         store.delete_key(f"{self._name}/{self._round - 1}/{rank()}")  # all have read it, or they would not be here
         return [_Answer(*json.loads(text)) for text in store.multi_get(keys)]
+
+
+def _link_to_newest(link: Path) -> None:
+    with suppress(OSError):  # without links, a script must pass ckpt_path="last"
+        if newest := newest_checkpoint(link.parent / "checkpoints"):
+            link.symlink_to(os.path.relpath(newest, link.parent.resolve()))
 
 
 def _requeue() -> None:

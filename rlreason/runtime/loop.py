@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 
 from rlreason.errors import require
 from rlreason.runtime.checkpoint import AtomicCheckpointIO
+from rlreason.runtime.folder import run_folder
 from rlreason.runtime.strategy import FSDP2Strategy
 
 Trainer = Any  # Lightning's, which gains most of these attributes only at run time
@@ -24,7 +25,7 @@ def global_seed() -> int:
 
 def adapt_trainer(trainer: Trainer) -> None:
     check_flags(trainer)
-    trainer._default_root_dir = str(Path(trainer.default_root_dir).absolute())  # a user's code may call os.chdir
+    trainer._default_root_dir = str(run_folder(trainer.default_root_dir))
     for stopper in trainer.early_stopping_callbacks:
         stopper._check_on_train_epoch_end = False  # the epoch never ends, so it must check after each validation
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
@@ -38,6 +39,11 @@ def take_over_signals(trainer: Trainer) -> int | None:
     trainer._signal_connector.register_signal_handlers = lambda: None
     cluster = trainer._accelerator_connector.cluster_environment
     return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+
+
+def requeue_path(trainer: Trainer) -> Path:
+    """Under SLURM, Lightning resumes from here when `fit` is given no checkpoint."""
+    return Path(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
 
 
 def check_flags(trainer: Trainer) -> None:
