@@ -58,7 +58,7 @@ class CSVMetrics(Logger, FolderLog):
     def finalize(self, status: str) -> None:
         self._open_rows, self._kept_until = {}, None  # the next `fit` may start from an earlier step
 
-    def _go_on_from(self, step: float) -> None:
+    def go_on_from(self, step: float) -> None:
         self._open_rows, self._kept_until = {}, step
 
     def _write_end(self, rows: dict[int, Row]) -> None:

@@ -142,7 +142,7 @@ class Lifecycle(LightningModule):
     def _keep_logs_until(self, step: float) -> None:
         for logger in self.trainer.loggers:
             if isinstance(logger, FolderLog):
-                logger._go_on_from(step)
+                logger.go_on_from(step)
 
     def teardown(self, stage: str) -> None:
         self.scorer.close()

@@ -193,3 +193,13 @@ def test_a_disk_that_is_full_for_the_first_rank_gives_the_other_its_message(star
     assert "Cannot write a checkpoint" in job.log.read_text()
     assert "Traceback" not in job.log.read_text()
     assert_goes_on()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_follow_a_users_checkpoints_and_finish_despite_a_late_signal(start, strategy):
+    own = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 1, "filename": "{step}"}}
+    late = misbehave("on_train_end", "terminate", [1])
+    with start(late, f"--trainer.callbacks+={json.dumps(own)}", strategy=strategy, steps=2) as job:
+        assert job.wait() == [0, 0]
+    assert Path("run/checkpoints/last.ckpt").resolve(strict=True).name == "step=2.ckpt"
+    assert Path("run/model/model.safetensors").exists()

@@ -28,7 +28,7 @@ class FolderWriter(Callback):
 class FolderLog:
     """A logger whose file in the run folder outlives the run."""
 
-    def _go_on_from(self, step: float) -> None:
+    def go_on_from(self, step: float) -> None:
         """What earlier runs logged after `step` is to be dropped, and nothing else."""
 
 
