@@ -1,4 +1,3 @@
-import itertools
 import json
 import math
 import warnings
@@ -16,6 +15,7 @@ from rlreason.metrics import Estimate, MeanOverProblems, best_of_k, majority_vot
 from rlreason.problem import Completion
 from rlreason.rewards import Reward, Scorer
 from rlreason.rollout import Group
+from rlreason.runtime.folder import new_folder
 
 _NOT_SHARES = ("reward/", "length", "distinct_")
 _NAME_IT = "If one of your rewards tells right from wrong, give it `name: correct` and its `range`."
@@ -39,12 +39,11 @@ class Evaluation(Callback):
         self._metrics: dict[str, dict[str, MeanOverProblems]] = {}
         self._strata: dict[str, int] = {}
         self._answered: dict[str, bool] = {}  # of the sets that only their gold answers judge
-        root = Path(trainer.default_root_dir)
-        names = ("validation" if number == 1 else f"validation-{number}" for number in itertools.count(1))
-        writes = trainer.state.fn == "validate" and trainer.is_global_zero
-        self._folder = next(root / name for name in names if not (root / name).exists()) if writes else None
+        self._folder: Path | None = None
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        if not self._folder and trainer.state.fn == "validate" and trainer.is_global_zero:
+            self._folder = new_folder(Path(trainer.default_root_dir, "validation"))
         rewards, metrics = pl_module.scorer.rewards, self._metrics.setdefault(batch.set_name, {})
         for index, group in enumerate(outputs["groups"], start=batch.start):
             checker = group.problem.checker

@@ -127,9 +127,9 @@ class ReasoningModule(Lifecycle):
             processor_options or {},
             trust_remote_code,
             context_length,
-            revision,
+            chat_template=read_template(chat_template),
+            revision=revision,
         )
-        self.source.chat_template = read_template(chat_template)
         self._make_encoder = partial(
             PromptEncoder,
             chat_template=bool(chat_template),

@@ -114,7 +114,7 @@ def correct(completions: list[str], answer: list[str]) -> list[bool]:
 
 def finished_run(folder: Path, steps: int, fit: Callable[[Path], None]) -> Run:
     """The run in `folder`. Unless it has validated its last step, it is first run again from the start."""
-    if not ((folder / "metrics.csv").exists() and steps in load_runs(folder)[0].metrics.get("val/accuracy", ())):
+    if not ((folder / "metrics.csv").exists() and steps in load_runs(folder)[0].metrics.get("val/length", ())):
         shutil.rmtree(folder, ignore_errors=True)
         started = _cpu_seconds()
         fit(folder)

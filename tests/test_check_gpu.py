@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from pretend_gpu import CPU, pretend_gpu, trainer_arguments
 
 from rlreason.lifecycle import Lifecycle
-from rlreason.policy import compiling, head, model
+from rlreason.policy import compiling, head, probe
 from rlreason.sampling import BuiltinSampler, step
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "check_gpu.py"

@@ -122,13 +122,26 @@ def test_lightning_installs_its_signal_handlers_through_the_method_that_we_repla
     assert "register_signal_handlers" in Trainer._run.__code__.co_names
 
 
+@used_by("rlreason/runtime/loop.py", "lightning", "_checkpoint_connector")
+def test_lightning_names_the_checkpoint_that_a_requeued_job_resumes_from(tmp_path):
+    (tmp_path / "hpc_ckpt_2.ckpt").touch()
+    connector = Trainer(accelerator="cpu", logger=False)._checkpoint_connector
+    assert connector.hpc_save_path(tmp_path) == str(tmp_path / "hpc_ckpt_3.ckpt")
+
+
 @used_by(
-    "callbacks/checkpoints.py", "lightning", "_every_n_train_steps", "_last_global_step_saved", "_find_last_checkpoints"
+    "callbacks/checkpoints.py",
+    "lightning",
+    "_every_n_train_steps",
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_find_last_checkpoints",
 )
 def test_lightnings_checkpoint_callback_tells_when_it_saves_and_asks_ours_for_the_last(tiny, tmp_path):
     theirs = ModelCheckpoint(tmp_path / "theirs", every_n_train_steps=2)
     fit(tiny(), tmp_path, steps=3, callbacks=[theirs, Checkpoints()])
     assert (theirs._every_n_train_steps, theirs._last_global_step_saved) == (2, 2)
+    assert theirs._last_checkpoint_saved.endswith("step=2.ckpt")
     assert len(fit(tiny(), tmp_path, steps=4, callbacks=[Checkpoints()], ckpt_path="last").rollouts) == 1
 
 

@@ -75,6 +75,7 @@ ACTS = {
     "divide": lambda: 1 / 0,
     "pipe": break_pipe,
     "wander": lambda: os.chdir(tempfile.mkdtemp(dir=".")),
+    "terminate": lambda: os.kill(os.getpid(), 15),
     "kill": lambda: os.kill(os.getpid(), 9),
     "fill": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.getrlimit(resource.RLIMIT_FSIZE)[1])),
     "hang": lambda: hang("sleep"),
