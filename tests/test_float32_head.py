@@ -50,3 +50,8 @@ def test_a_step_keeps_its_gradient_to_within_bfloat16s_rounding(tiny, tmp_path, 
     assert run.module.policy.float32_head
     assert run.tokens == exact.tokens
     assert_same(run.gradients[0], exact.gradients[0], 0.03)
+
+
+def test_the_heads_rounded_inputs_do_not_send_a_deep_model_to_the_plain_path(tiny):
+    folder = tiny("qwen3_5", num_hidden_layers=24, layer_types=("linear_attention", "full_attention") * 12)
+    assert load(folder, precision="bf16-mixed", float32_head=True).obstacles == [{}]

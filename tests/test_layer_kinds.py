@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import tiny_models
 import torch
 import transformers
 from support import assert_same, fit, plain_model, plain_scores
@@ -13,11 +14,16 @@ from transformers import masking_utils
 from rlreason import LoRA, PolicyLoss
 from rlreason.callbacks import DMPO
 from rlreason.cli import main
+from rlreason.memory.estimate import Plan, Rollouts, while_sampling
 from rlreason.policy import recurrent
-from rlreason.policy.passes import Branches
+from rlreason.policy.cache import Sizes, SlotCache
+from rlreason.policy.passes import Branches, prefill
 from rlreason.policy.probe import find_routes
+from rlreason.policy.shape import check_adapter, model_shape
+from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
 from rlreason.sampling.step import DecodingStep
+from rlreason.sampling.vllm_common import sync_obstacle
 
 WINDOWED = ["gemma", "gemma4", "olmo3", "mistral", "gpt_oss", "llama4"]
 HYBRID = ["qwen3_5", "qwen3_next", "lfm2", "granite_hybrid"]
@@ -197,3 +203,43 @@ def test_the_probe_command_names_each_part(tiny, capsys):
     ]
     main(["probe", tiny("capped_attention"), "--trainer.precision", "bf16-true"])
     assert "packing: plain, because its attention uses softcap" in capsys.readouterr().out
+
+
+def test_a_deep_mixture_is_fast_in_bfloat16_although_rounding_changes_its_choice_of_experts(tiny):
+    layers = {"num_hidden_layers": 12, "layer_types": ("sliding_attention", "full_attention") * 6}
+    assert load(tiny("gpt_oss", num_local_experts=32, **layers), precision="bf16-true").obstacles == [{}]
+
+
+@pytest.mark.parametrize("kind", WINDOWED + HYBRID)
+def test_the_estimate_counts_the_cache_that_the_sampler_makes(tiny, kind):
+    policy, cache = load(tiny(kind)), SlotCache(Sizes(slots=8, tokens=30, places=2, prompt_tokens=20), seats=4)
+    with policy.inference():
+        prefill(policy.route(), cache, [Branches([5, 6, 7], [])], [0])
+    states = [(name, t) for c in cache.recurrent_layers for name, t in (*c.state.items(), *c.prompt_state.items())]
+    held = cache.tensors() + [state for (name, _), state in states if name == "recurrent"]
+    device = {"capacity": 0, "precision": "32-true", "strategy": "single", "ranks": 1, "optimizer_state": "none"}
+    run = {"training": Rollouts(2, 4, 30), "validation": None, "prompt_tokens": 20, "micro_batch_tokens": 1}
+    off = dict.fromkeys(["lora", "nf4", "reference", "activation_checkpointing"], False)
+    plan = Plan(model_shape(policy.source), batch_size=8, **device, **run, **off)
+    assert while_sampling(plan)["the sampler's cache"] == sum(tensor.nbytes for tensor in held)
+
+
+def test_a_mixture_whose_layers_differ_in_size_is_checked_before_it_loads(tiny):
+    folder = tiny("gemma4", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32)
+    assert "adapter of experts" in sync_obstacle(ModelSource(folder, LoRA(4)))
+    with pytest.warns(UserWarning, match="NF4 cannot pack the experts"):
+        check_adapter(ModelSource(folder, LoRA(4), "nf4"))
+
+
+def test_an_audio_encoder_has_a_gradient_on_prompts_with_images_as_several_processes_need(tiny, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(tiny("gemma4"), pad_token_id=0)
+    tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = tower | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 16}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision, audio_config=tower, image_token_id=4)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    tiny_models.tokenizer().save_pretrained(tmp_path)
+    policy, places = load(str(tmp_path)), torch.cartesian_prod(torch.arange(3), torch.arange(3))
+    assert policy.fast
+    images = {"pixel_values": torch.rand(1, 9, 12), "image_position_ids": places[None]}
+    policy([Branches([9, 4, 10], [[20, 21]], images)]).sum().backward()
+    assert [name for name, weight in policy.trainable().items() if weight.grad is None] == []

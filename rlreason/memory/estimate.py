@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Literal
 
+from rlreason.policy.attention import Reach
 from rlreason.policy.shape import NF4_BYTES, ModelShape
 
 
@@ -109,12 +110,11 @@ def _held(plan: Plan) -> dict[str, float]:
 def _sampler(plan: Plan) -> dict[str, float]:
     if not plan.batch_size:
         return {"vLLM": (plan.gpu_memory_utilization or 0) * plan.capacity}
-    tokens = max(_cached_tokens(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts)
     copies = plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes  # gathered, or cast by autocast
     unpacked = plan.shape.linear * plan.compute_bytes * (plan.nf4 and not plan.on_gpus)  # a CPU unpacks NF4 to decode
     return {
         "whole weights to sample with": _model_bytes(plan, plan.compute_bytes) * copies + unpacked,
-        "the sampler's cache": tokens * plan.shape.cache_per_token * plan.compute_bytes,
+        "the sampler's cache": max(_cache_bytes(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts),
     }
 
 
@@ -142,6 +142,11 @@ def _activations(plan: Plan, rollouts: Rollouts) -> float:
     return tokens * (shape.layers + 2) * block + casts * shape.linear * plan.compute_bytes
 
 
-def _cached_tokens(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:
+def _cache_bytes(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:
     slots = min(batch_size, ceil(rollouts.prompts / plan.ranks) * rollouts.count)
-    return slots * rollouts.max_new_tokens + ceil(slots / rollouts.count) * plan.prompt_tokens
+    places = ceil(slots / rollouts.count)
+    keys = sum(
+        size * (slots * Reach(window).kept(rollouts.max_new_tokens) + places * Reach(window).kept(plan.prompt_tokens))
+        for window, size in plan.shape.caches.items()
+    )
+    return keys * plan.compute_bytes + (slots + places) * plan.shape.state * 4  # a recurrent state is in float32

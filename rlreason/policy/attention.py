@@ -18,6 +18,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 Index = TypeVar("Index", int, Tensor)
 
 IMPLEMENTATIONS = {"sdpa": "rlreason", "eager": "rlreason_unfused"}  # ours, by what it uses for an ordinary pass
+# The `layer_types` that keep keys and values.
+ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
 
 _HARMLESS_OPTIONS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
 

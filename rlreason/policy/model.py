@@ -85,9 +85,7 @@ class Policy(nn.Module):
         if fast_path and device.type == "cpu":
             speed_up_linear_layers(self.model)
         self.mixers = install_mixers(self.model) if fast_path else []
-        self.float32_head = float32_head and self.compute_dtype != torch.float32
-        if self.float32_head:
-            keep_results_in_float32(self.model.get_output_embeddings())
+        head = self.model.get_output_embeddings()  # before an adapter wraps it
 
         self.model.requires_grad_(not frozen)
         if self.source.sees_images and self.source.freeze_vision:
@@ -103,6 +101,9 @@ class Policy(nn.Module):
         self._is_checkpointed = activation_checkpointing
         # For prompts of text and, if the model sees them, for those with images. Only now are shards on the device.
         self._routes, self.obstacles = self._probe() if fast_path else ([Route(self.model)], [{}])
+        self.float32_head = float32_head and self.compute_dtype != torch.float32
+        if self.float32_head:  # after the probe, to which its rounded inputs would look like a difference
+            keep_results_in_float32(head)
         for sentence in self._explain() if not frozen else []:
             logger.info(sentence)
 
@@ -140,8 +141,8 @@ class Policy(nn.Module):
                 scores = logit_scores(outputs, *wanted)
             else:
                 scores = head_scores(self.model, outputs, *wanted, self.float32_head)
-        if self.source.sees_images and not batch[0].images and torch.is_grad_enabled():
-            # DDP and FSDP need every rank to produce the same set of gradients, with or without an image.
+        if self.source.sees_images and torch.is_grad_enabled():
+            # DDP and FSDP need a gradient for every weight: an image encoder's without images, and an audio encoder's.
             scores = scores + sum(0 * weight.sum() for weight in vision_weights(self.model) if weight.requires_grad)
         return scores
 

@@ -3,26 +3,28 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from rlreason.policy.attention import IMPLEMENTATIONS, Reach, UnsupportedError
+from rlreason.policy.attention import ATTENTION_TYPES, IMPLEMENTATIONS, Reach, UnsupportedError
 from rlreason.policy.cache import OneToken, Sizes, SlotCache
 from rlreason.policy.head import head_logits
 from rlreason.policy.packing import PackedGroups
 from rlreason.policy.passes import Branches, Route, next_outputs, packed_outputs, plain_outputs, prefill
 from rlreason.policy.recurrent import RECURRENT_TYPES, Mixer
+from rlreason.policy.targets import expert_stacks
 
 Obstacles = dict[str, str]  # from a part that falls back to the reason
 Trial = tuple[Branches, Tensor]  # an example, and the plain pass's logits for it
 
 PARTS = ("head", "packing", "decoding")
-_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
 _STATELESS_TYPES = {"moe", "mlp"}
 _DEVICE_MISTAKE = re.compile("device|cuda", re.IGNORECASE)
 
@@ -48,8 +50,10 @@ def find_routes(model: Any, examples: Sequence[Branches]) -> list[tuple[Route, O
 
 
 def _obstacle(trial: Callable[..., None], route: Route, *inputs: Any) -> str | None:
+    experts = {len(stack) for stack in expert_stacks(route.model).values()}
     try:
-        trial(route, *inputs)
+        with _FirstExperts(experts) if experts else nullcontext():
+            trial(route, *inputs)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # an unknown architecture can fail in any way
@@ -57,6 +61,21 @@ def _obstacle(trial: Callable[..., None], route: Route, *inputs: Any) -> str | N
         _try_a_known_model(route.model.device, route.model.dtype)
         return f"a trial pass failed ({type(error).__name__}: {''.join(str(error).splitlines()[:1])})"
     return None
+
+
+class _FirstExperts(TorchFunctionMode):
+    """Sends every token to the first experts. Rounding can change a router's choice, and with it all that follows."""
+
+    def __init__(self, counts: set[int]) -> None:
+        super().__init__()
+        self._counts = counts
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, Tensor.topk) or args[0].size(-1) not in self._counts:
+            return result
+        first = torch.arange(result.indices.size(-1), device=result.indices.device).expand_as(result.indices)
+        return type(result)((args[0].gather(-1, first), first.contiguous()))
 
 
 def _raise_if_about_the_device(error: Exception) -> None:
@@ -82,9 +101,9 @@ def _architectural_obstacle(model: Any) -> str | None:
     """What a trial would not reveal, and stands in the way of both packing and decoding."""
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or [])
-    if other_layers := layer_types - _ATTENTION_TYPES - RECURRENT_TYPES - _STATELESS_TYPES:
+    if other_layers := layer_types - ATTENTION_TYPES - RECURRENT_TYPES - _STATELESS_TYPES:
         return f"it has {', '.join(sorted(other_layers))} layers"
-    if layer_types and not layer_types & _ATTENTION_TYPES:
+    if layer_types and not layer_types & ATTENTION_TYPES:
         return "it has no attention layers"
     if getattr(model, "_is_stateful", False) and not layer_types & RECURRENT_TYPES:
         return "it has recurrent layers that its configuration does not name"
@@ -198,7 +217,7 @@ def _try_decoding(route: Route, trials: list[Trial]) -> None:
 def _compare(model: Any, name: str, actual: Tensor, expected: Tensor) -> None:
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
     if not error <= _tolerance(model.dtype, model.device):
-        raise UnsupportedError(f"in a trial its {name} differed from the plain pass by {error:.1%}")
+        raise UnsupportedError(f"in a trial its {name} differed from the plain pass by {error:.2%}")
 
 
 def _tolerance(dtype: torch.dtype, device: torch.device) -> float:

@@ -1,6 +1,7 @@
 """A model's sizes, counted from its configuration without loading any weights."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from rlreason.errors import RLReasonError
 from rlreason.policy.adapters import Adapter
+from rlreason.policy.attention import ATTENTION_TYPES
 from rlreason.policy.folding import adapted_stacks
 from rlreason.policy.loading import decoder_blocks, vision_weights
 from rlreason.policy.source import ModelSource
 from rlreason.policy.targets import default_targets, expert_stacks
 
 NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
-_KEEP_KEYS = ("full_attention", "sliding_attention", "chunked_attention", "attention")  # unlike recurrent layers
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}  # their settings
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,12 @@ class ModelShape:
     layers: int
     width: int  # of the hidden states
     mlp_width: int
-    cache_per_token: int  # keys and values, over all layers
+    caches: dict[int | None, int]  # a token's keys and values, over all the layers that have each window, or none
+    state: int  # what a sequence keeps in all the recurrent layers
+
+    @property
+    def cache_per_token(self) -> int:
+        return sum(self.caches.values())
 
 
 def model_shape(source: ModelSource) -> ModelShape:
@@ -48,6 +55,7 @@ def model_shape(source: ModelSource) -> ModelShape:
     config, blocks = source.config.get_text_config(), [_count(b.parameters()) for b in decoder_blocks(model)]
     head = model.get_output_embeddings()
     linear = [m for m in model.modules() if (type(m) is nn.Linear or isinstance(m, Conv1D)) and m is not head]
+    layers = list(config.per_layer_config)  # where they differ, as Gemma 4's do, the whole configuration will not say
     width = model.get_input_embeddings().weight.size(-1)
     return ModelShape(
         weights=_count(model.parameters()),
@@ -58,8 +66,9 @@ def model_shape(source: ModelSource) -> ModelShape:
         outside_blocks=_count(model.parameters()) - sum(blocks),
         layers=len(blocks),
         width=width,
-        mlp_width=size if isinstance(size := getattr(config, "intermediate_size", None), int) else 4 * width,
-        cache_per_token=_cache_per_token(config, len(blocks), width),
+        mlp_width=size if isinstance(size := getattr(layers[0], "intermediate_size", None), int) else 4 * width,
+        caches=_caches(config, layers, width),
+        state=sum(_state(module) for module in model.modules() if hasattr(module, "A_log")),
         **_adapter_counts(model, source),  # last, as it puts the adapter into the model
     )
 
@@ -100,10 +109,18 @@ def _adapter_counts(model: Any, source: ModelSource) -> dict[str, int]:
     return {"adapter": trained, "adapted_experts": _count(layer.get_param() for layer in adapted_stacks(model))}
 
 
-def _cache_per_token(config: Any, layers: int, width: int) -> int:
-    if not (heads := getattr(config, "num_attention_heads", None)):
-        return 0
-    if kinds := getattr(config, "layer_types", None):
-        layers = sum(kind in _KEEP_KEYS for kind in kinds)
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * layers * key_heads * (getattr(config, "head_dim", None) or width // heads)
+def _caches(config: Any, layers: list[Any], width: int) -> dict[int | None, int]:
+    kinds, sizes = getattr(config, "layer_types", None), Counter[int | None]()
+    for number, layer in enumerate(layers[: len(layers) - (getattr(config, "num_kv_shared_layers", None) or 0)]):
+        kind, heads = kinds[number] if kinds else "sliding_attention", getattr(layer, "num_attention_heads", None)
+        if heads and kind in ATTENTION_TYPES:
+            window = getattr(layer, _WINDOWS[kind], None) if kind in _WINDOWS else None
+            key_heads = getattr(layer, "num_key_value_heads", None) or heads
+            sizes[window or None] += 2 * key_heads * (getattr(layer, "head_dim", None) or width // heads)
+    return dict(sizes)
+
+
+def _state(mixer: Any) -> int:
+    """Gated DeltaNet and Mamba both keep a vector for each of their output's features."""
+    depth = getattr(mixer, "head_k_dim", None) or getattr(mixer, "ssm_state_size", 0)
+    return depth * getattr(getattr(mixer, "out_proj", None), "in_features", 0)
