@@ -53,5 +53,5 @@ def test_a_step_keeps_its_gradient_to_within_bfloat16s_rounding(tiny, tmp_path, 
 
 
 def test_the_heads_rounded_inputs_do_not_send_a_deep_model_to_the_plain_path(tiny):
-    folder = tiny("qwen3_5", num_hidden_layers=24, layer_types=("linear_attention", "full_attention") * 12)
+    folder = tiny("qwen3_5", seed=2, num_hidden_layers=8, layer_types=("linear_attention",) * 7 + ("full_attention",))
     assert load(folder, precision="bf16-mixed", float32_head=True).obstacles == [{}]

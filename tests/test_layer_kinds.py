@@ -100,6 +100,11 @@ def test_llama_4s_temperature_follows_a_tokens_place_in_its_own_text(tiny):
     assert_plain_samples(policy)
 
 
+def test_llama_4s_temperature_is_right_on_the_plain_path_with_prompts_of_many_lengths(tiny, tmp_path):
+    run = fit(tiny("llama4", floor_scale=7, stop_tokens=2), tmp_path, fast_path=False)
+    assert run.rollouts[0].metrics["sampler/logprob_gap"] < 1e-5
+
+
 def test_a_windowed_layer_caches_only_its_window_and_shared_keys_are_cached_once(tiny):
     step = Kept()
     assert_plain_samples(load(tiny("gemma4", stop_tokens=2)), step)
@@ -201,7 +206,7 @@ def test_the_probe_command_names_each_part(tiny, capsys):
         "decoding: fast",
         "recurrent layers: in training a prompt runs once for its group",
     ]
-    main(["probe", tiny("capped_attention"), "--trainer.precision", "bf16-true"])
+    main(["probe", "--model.name", tiny("capped_attention"), "--trainer.precision", "bf16-true"])
     assert "packing: plain, because its attention uses softcap" in capsys.readouterr().out
 
 
@@ -210,7 +215,7 @@ def test_a_deep_mixture_is_fast_in_bfloat16_although_rounding_changes_its_choice
     assert load(tiny("gpt_oss", num_local_experts=32, **layers), precision="bf16-true").obstacles == [{}]
 
 
-@pytest.mark.parametrize("kind", WINDOWED + HYBRID)
+@pytest.mark.parametrize("kind", ["gemma4", "mistral", "llama4", "qwen3_5", "lfm2", "granite_hybrid"])
 def test_the_estimate_counts_the_cache_that_the_sampler_makes(tiny, kind):
     policy, cache = load(tiny(kind)), SlotCache(Sizes(slots=8, tokens=30, places=2, prompt_tokens=20), seats=4)
     with policy.inference():

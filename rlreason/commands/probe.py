@@ -19,7 +19,8 @@ class _Parser(OneLineErrors, ArgumentParser):
 
 def probe(options: list[str]) -> None:
     parser = _Parser(prog="rlreason probe", description="Load a model, and compare each fast part with its own passes.")
-    parser.add_argument("name", type=str, help="anything that --model.name takes")
+    parser.add_argument("name", type=str, nargs="?", help="anything that --model.name takes")
+    parser.add_argument("--model.name", type=str | None, help="the same, as in fit")
     parser.add_argument("--model.revision", type=str | None, help="as in fit")
     parser.add_argument("--model.quantization", type=Literal["nf4"] | None, help="as in fit")
     parser.add_argument("--model.trust_remote_code", type=bool, default=False, help="as in fit")
@@ -27,7 +28,8 @@ def probe(options: list[str]) -> None:
         "--trainer.precision", type=Literal["32-true", "bf16-mixed", "bf16-true"], default="32-true", help="as in fit"
     )
     settings = parser.parse_args(options)
-    source = ModelSource(settings.name, **{name: value for name, value in vars(settings.model).items() if value})
+    given = {name: value for name, value in vars(settings.model).items() if value}
+    source = ModelSource(**{"name": settings.name or ""} | given)
     source.check()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with out_of_memory_advice("loading", "the precision with --trainer.precision bf16-true, or set model.quantization"):

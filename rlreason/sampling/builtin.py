@@ -61,7 +61,10 @@ class BuiltinSampler(Sampler):
 
     def _plain(self, requests: list[Request], settings: SamplingSettings) -> list[Sample]:
         """In batches that each last as long as their longest member. A prompt with images has batches of its own."""
-        share = settings.count if any(request.prompt.images for request in requests) else max(len(requests), 1)
+        # Llama 4 sharpens late queries by their place in the row, so it must not be padded on the left.
+        minds_padding = getattr(self.policy.model.config.get_text_config(), "attn_temperature_tuning", False)
+        alone = minds_padding or any(request.prompt.images for request in requests)
+        share = settings.count if alone else max(len(requests), 1)
         parts = (requests[start : start + share] for start in range(0, len(requests), share))
         batches = (part[left : left + self.batch_size] for part in parts for left in range(0, share, self.batch_size))
         return [sample for batch in batches for sample in _generate(self.policy, batch, settings)]
