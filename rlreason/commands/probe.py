@@ -29,7 +29,7 @@ def probe(options: list[str]) -> None:
     )
     settings = parser.parse_args(options)
     given = {name: value for name, value in vars(settings.model).items() if value}
-    source = ModelSource(**{"name": settings.name or ""} | given)
+    source = ModelSource(given.pop("name", settings.name or ""), **given)
     source.check()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with out_of_memory_advice("loading", "the precision with --trainer.precision bf16-true, or set model.quantization"):

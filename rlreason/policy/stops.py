@@ -21,7 +21,7 @@ def declared_stop_ids(source: ModelSource, tokenizer: Any) -> set[int]:
     """Some models end a turn with a token that only their generation config names."""
     declared = [tokenizer, source.config.get_text_config()]
     with suppress(OSError):
-        declared.append(GenerationConfig.from_pretrained(source.base_name, revision=source.base_revision))
+        declared.append(GenerationConfig.from_pretrained(source.base_name, revision=source.base_revision or "main"))
     ids: set[int] = set()
     for eos in (getattr(settings, "eos_token_id", None) for settings in declared):
         ids.update([eos] if isinstance(eos, int) else eos or [])
