@@ -7,9 +7,8 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_oldest_requirements_are_the_declared_floors():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = re.search(r"^EXTRAS := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split(",") + [
-        "torchvision"
-    ]
+    extras = re.search(r"^EXTRAS := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split(",")
+    extras.append("torchvision")  # only the oldest environment has it
     declared = project["dependencies"] + [
         line for extra in extras if extra != "dev" for line in project["optional-dependencies"][extra]
     ]
