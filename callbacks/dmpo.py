@@ -51,7 +51,7 @@ class DMPO(AdvantageWrapper):
         self.logprobs = logprobs
 
     def advantages(self, rewards: Rewards) -> Tensor:
-        return self.estimator.checked_advantages(rewards)
+        return super().advantages(rewards)
 
     def groups_with_loss(self, rewards: Rewards) -> Tensor:
         return ~tied_groups(rewards.total) if self.skip_tied_groups else ~rewards.total.isnan().all(dim=1)

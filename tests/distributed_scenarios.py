@@ -57,6 +57,8 @@ def comparisons():
         "plain path": usual | {"advantage": DMPO(), "fast_path": False},
         "a probe that raises": usual | {"advantage": GRPO(), "model": "capped_attention"},
         **{kind: usual | {"advantage": GRPO(), "model": kind} for kind in LAYER_KINDS},
+        # Its unscaled attention is so sharp that a long first step would magnify rounding in the second.
+        "gemma4": usual | {"advantage": GRPO(), "model": "gemma4", "learning_rate": 0.03},
         "recomputed recurrent layers": usual | {"model": "qwen3_5", "activation_checkpointing": True},
         "a rank without prompts": usual | {"advantage": GRPO(), "data": {"prompts_per_step": 1}},
         "a rank without gradient": {"rewards": [only_one_group_has_signal], "data": {"prompts_per_step": 7}, **SGD},
