@@ -70,13 +70,17 @@ def require(condition: object, message: str) -> None:
         raise RLReasonError(message)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory")  # torch's words for a GPU and for the CPU
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
 @contextmanager
 def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        signs = ("out of memory", "can't allocate memory")  # torch's words for a GPU and for the CPU
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        if is_out_of_memory(error):
             raise RLReasonError(f"Out of memory while {activity}. Lower {settings}.") from error
         raise
 

@@ -75,7 +75,7 @@ def plan_of(
         prompt_tokens=data.max_prompt_tokens or _USUAL_PROMPT_TOKENS,
         training=Rollouts(data.prompts_per_step, sampling.count, sampling.max_new_tokens) if trains else None,
         validation=Rollouts(held_out, validation.count, validation.max_new_tokens) if held_out or not trains else None,
-        batch_size=sampler.batch_size if isinstance(sampler, BuiltinSampler) else None,
+        batch_size=sampler.rows if isinstance(sampler, BuiltinSampler) else None,
         compile=module.compiles and isinstance(sampler, BuiltinSampler) and on_gpus,
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,

@@ -93,13 +93,13 @@ class Policy(nn.Module):
             for weight in vision_weights(self.model):
                 weight.requires_grad_(False)
         self.adapter = Adapter(self.model, self.source, keep_initial_adapter) if self.source.has_adapter else None
-        if activation_checkpointing:
-            for block in decoder_blocks(self.model):
-                block.forward = partial(_checkpointed, block.forward)
+        for block in decoder_blocks(self.model):
+            block.forward = partial(_checkpointed, self, block.forward)
         if mesh is not None:
             shard(self, decoder_blocks(self.model), mesh, dtype, self.compute_dtype)
         self.eval()
-        self._is_checkpointed = activation_checkpointing
+        self.activation_checkpointing = activation_checkpointing
+        self.fallbacks: dict[str, str] = {}
         # For prompts of text and, if the model sees them, for those with images. Only now are shards on the device.
         self._routes, self.obstacles = self._probe() if fast_path else ([Route(self.model)], [{}])
         self.float32_head = float32_head and self.compute_dtype != torch.float32
@@ -136,7 +136,7 @@ class Policy(nn.Module):
         scored = [flag for branches in batch for mask in branches.masks for flag in mask]
         wanted = torch.tensor(list(compress(tokens, scored)), device=self.device), temperature, with_entropy
         route = self.route(batch[0].images)
-        saving = recomputing_cheap_activations if route.packs and not self._is_checkpointed else nullcontext
+        saving = recomputing_cheap_activations if route.packs and not self.activation_checkpointing else nullcontext
         with self.autocast(), saving():
             outputs = packed_outputs(route, batch) if route.packs else plain_outputs(route, batch)
             if not all(scored):
@@ -221,8 +221,8 @@ class Policy(nn.Module):
             )
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(policy: Policy, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Unlike transformers' own checkpointing, this works in eval mode and leaves decoding alone."""
-    if not torch.is_grad_enabled():
+    if not (policy.activation_checkpointing and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)

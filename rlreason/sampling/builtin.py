@@ -23,12 +23,14 @@ class BuiltinSampler(Sampler):
     """Samples with the policy's own weights. The samples do not depend on batching, devices or resuming.
 
     Args:
-        batch_size: The most completions that one device decodes at once. Lower it if sampling runs out of memory.
+        batch_size: The most completions that one device decodes at once. By default, as many as its memory holds.
     """
 
-    def __init__(self, batch_size: int = 128) -> None:
-        require(batch_size > 0, f"model.sampler.batch_size must be at least 1, not {batch_size}.")
+    def __init__(self, batch_size: int | None = None) -> None:
+        is_valid = batch_size is None or batch_size > 0
+        require(is_valid, f"model.sampler.batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
+        self.rows = batch_size or 128  # in effect; a run sets it, and running out of memory lowers it
         self._step = DecodingStep()
 
     @contextmanager
@@ -44,7 +46,7 @@ class BuiltinSampler(Sampler):
         drawn = {}
         for route in dict.fromkeys(routes):  # prompts with images may take another than those without
             share = [request for request, taken in zip(requests, routes, strict=True) if taken == route]
-            engine = Engine(self.policy, self._step, share, settings, self.batch_size) if route.decodes else None
+            engine = Engine(self.policy, self._step, share, settings, self.rows) if route.decodes else None
             drawn[route] = iter(engine.run() if engine else self._plain(share, settings))
         return in_groups([next(drawn[route]) for route in routes], settings)
 
@@ -52,7 +54,7 @@ class BuiltinSampler(Sampler):
         for route in dict.fromkeys(self.policy.route(request.prompt.images) for request in requests):
             share = [request for request in requests if self.policy.route(request.prompt.images) == route]
             if route.decodes:
-                Engine(self.policy, self._step, share, settings, self.batch_size).run()
+                Engine(self.policy, self._step, share, settings, self.rows).run()
             else:
                 super().play(share, settings)
 
@@ -66,7 +68,7 @@ class BuiltinSampler(Sampler):
         alone = minds_padding or any(request.prompt.images for request in requests)
         share = settings.count if alone else max(len(requests), 1)
         parts = (requests[start : start + share] for start in range(0, len(requests), share))
-        batches = (part[left : left + self.batch_size] for part in parts for left in range(0, share, self.batch_size))
+        batches = (part[left : left + self.rows] for part in parts for left in range(0, share, self.rows))
         return [sample for batch in batches for sample in _generate(self.policy, batch, settings)]
 
 
