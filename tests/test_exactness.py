@@ -13,11 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlreason import PolicyLoss
 from rlreason.callbacks import DMPO, GRPO, Reinforce
 from rlreason.policy import cpu_linear
-from rlreason.policy.attention import Kind, Reach
 from rlreason.policy.cpu_linear import OneDNNProduct
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.kernels.plain_packed import PlainPacked
+from rlreason.policy.kernels.types import Reach
 from rlreason.policy.model import Policy
-from rlreason.policy.packing import PackedGroups
+from rlreason.policy.packing import group_texts
 from rlreason.policy.passes import Branches
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
@@ -255,8 +256,7 @@ def test_a_gated_layers_cheap_activations_are_not_kept_for_the_backward_pass(tin
 
 @pytest.mark.parametrize("reach", [Reach(), Reach(101), Reach(100, chunked=True)], ids=["full", "window", "chunks"])
 def test_attention_masks_stay_small_however_long_the_row(reach):
-    layout = PackedGroups([(100, [4000] * 4 + [50] * 64)], torch.device("cpu"))
-    layout.attend(*torch.zeros(3, 1, 1, sum(layout.sizes), 1), Kind(1.0, reach, None))
+    layout = PlainPacked(group_texts([(100, [4000] * 4 + [50] * 64)]), reach, torch.device("cpu"))
     assert max(mask.numel() for mask in layout.masks.values()) <= 256 * 356
     assert len(layout.masks) <= 20
 

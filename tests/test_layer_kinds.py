@@ -6,8 +6,8 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from engine_support import assert_plain_samples, decode, requests_of
 from support import assert_same, fit, plain_model, plain_scores
-from test_engine import decode, requests_of
 from test_exactness import SGD, assert_plain, load
 from transformers import masking_utils
 
@@ -16,23 +16,15 @@ from rlreason.callbacks import DMPO
 from rlreason.cli import main
 from rlreason.memory.estimate import Plan, Rollouts, while_sampling
 from rlreason.policy import recurrent
-from rlreason.policy.cache import Sizes, SlotCache
-from rlreason.policy.passes import Branches, prefill
+from rlreason.policy.passes import Branches
 from rlreason.policy.probe import find_routes
 from rlreason.policy.shape import check_adapter, model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
-from rlreason.sampling.step import DecodingStep
 from rlreason.sampling.vllm_common import sync_obstacle
 
 WINDOWED = ["gemma", "gemma4", "olmo3", "mistral", "gpt_oss", "llama4"]
 HYBRID = ["qwen3_5", "qwen3_next", "lfm2", "granite_hybrid"]
-
-
-class Kept(DecodingStep):
-    def cache(self, sizes, seats):
-        self.kept = super().cache(sizes, seats)
-        return self.kept
 
 
 def random_batch(lengths):
@@ -49,16 +41,6 @@ def assert_plain_scores_and_gradients(policy, lengths=((3, [1, 9, 30]), (12, [2,
     for each in (scores, expected):
         (each * torch.linspace(-1, 2, len(each))).sum().backward()
     assert_same(*({name: w.grad for name, w in each.named_parameters()} for each in (policy.model, model)), 2e-5)
-
-
-def assert_plain_samples(policy, step=None):
-    """Twelve completions in five slots, so that slots are used again and moved."""
-    requests, model = requests_of(policy, [1, 40, 9, 2, 40, 23] * 2, 3), plain_model(policy.source.name)
-    samples, _ = decode(policy, requests, 5, step or DecodingStep())
-    assert max(len(sample.token_ids) for sample in samples) > 20
-    for request, sample in zip(requests, samples, strict=True):
-        expected = plain_scores(model, request.prompt.token_ids, sample.token_ids)[0]
-        torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-5, rtol=0)
 
 
 @pytest.fixture
@@ -106,12 +88,10 @@ def test_llama_4s_temperature_is_right_on_the_plain_path_with_prompts_of_many_le
 
 
 def test_a_windowed_layer_caches_only_its_window_and_shared_keys_are_cached_once(tiny):
-    step = Kept()
-    assert_plain_samples(load(tiny("gemma4", stop_tokens=2)), step)
-    assert len(step.kept.layers) == 4
-    windowed, full = torch.tensor([tensor.size(2) for tensor in step.kept.tensors()]).view(2, 4).tolist()
-    assert windowed == [5] * 4
-    assert min(full) >= 16
+    policy = load(tiny("gemma4", stop_tokens=0))
+    _, step = decode(policy, requests_of(policy, [10], 1, padding=600), 1)
+    assert policy.route().key_sources == (0, 1, 0, 1)
+    assert [len(pages.keys) for pages in step.cache.stores.values()] == [4, 13]  # of 64 tokens, with spare ones
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -164,10 +144,10 @@ def test_attention_that_we_lack_leaves_the_head_fast(tiny, messages):
 
 
 def test_decoding_can_fail_alone(tiny, tmp_path, monkeypatch):
-    """With a model that computes something else for one token than for several."""
+    """With a model that computes something else for the two tokens of a decoding step."""
     mlp = transformers.models.qwen2.modeling_qwen2.Qwen2MLP
     forward = mlp.forward
-    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x) * (2 if x.shape[:2] == (2, 1) else 1))
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x) * (2 if x.shape[:2] == (1, 2) else 1))
     policy = load(tiny("qwen2"))
     assert policy.obstacles[0].keys() == {"decoding"}
     assert policy.route().packs

@@ -66,7 +66,7 @@ class Learner:
 
         `backward` is told which loss is this rank's last.
         """
-        with self.own_weights.learning():
+        with self.own_weights.learning(), self.policy.updating():
             return self._accumulate(rollout, minibatch, backward, update)
 
     def _accumulate(

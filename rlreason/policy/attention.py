@@ -1,13 +1,13 @@
 """Taking over a model's attention call, and reading from it what kind of attention each layer has.
 
 The model's own layers run unchanged. Only the attention call is ours, through transformers' `AttentionInterface`:
-a forward pass that is given a `layout` lets it decide which tokens see which, and any other pass is ordinary.
+a forward pass that is given a `layout` lets that decide which tokens see which, and any other pass is ordinary.
 """
 
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-Index = TypeVar("Index", int, Tensor)
+from rlreason.policy.kernels.types import Kind, LayerShape, Reach
+from rlreason.policy.layout import attend
 
 IMPLEMENTATIONS = {"sdpa": "rlreason", "eager": "rlreason_unfused"}  # ours, by what it uses for an ordinary pass
 # The `layer_types` that keep keys and values.
@@ -28,48 +29,6 @@ class UnsupportedError(Exception):
     """The model does something that the fast path does not. The message completes "because ..."."""
 
 
-class Reach(NamedTuple):
-    """How far back a layer's tokens see: all the way, a window of `size` tokens, or to the start of their chunk."""
-
-    size: int | None = None
-    chunked: bool = False
-
-    def first(self, index: Index) -> Index:
-        """The earliest token that the one at `index` sees. It is negative where a window starts before the text."""
-        if not self.size:
-            return index * 0
-        return index - (index % self.size if self.chunked else self.size - 1)
-
-    def kept(self, tokens: int) -> int:
-        """How many of so many tokens can still be seen."""
-        return min(tokens, self.size or tokens)
-
-
-class Kind(NamedTuple):
-    """How one layer attends."""
-
-    scale: float
-    reach: Reach
-    sinks: Tensor | None  # [heads]: a score that takes its share of each softmax, and has no value
-
-
-class Layout(Protocol):
-    """How the tokens of one forward pass belong together. Its methods are called once for each layer, in order."""
-
-    @property
-    def indices(self) -> Tensor:
-        """`[batch, tokens]`: how many tokens precede each one in its own sequence."""
-        ...
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> Tensor:
-        """All `[batch, heads, tokens, head size]`."""
-        ...
-
-    def recur(self, mixer: Any, hidden: Tensor) -> Tensor:
-        """Run a recurrent layer, which is a `Mixer`, on `[batch, tokens, hidden size]`."""
-        ...
-
-
 def _attention(
     ordinary: Callable[..., Any],
     module: Any,
@@ -79,10 +38,12 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    layout: Layout | None = options.pop("layout", None)
-    if layout is None:
+    handle: Tensor | None = options.pop("layout", None)
+    if handle is None:
         if witness := options.pop("witness", None):
-            witness(_reach(module, options), attention_mask, key.size(2))
+            sizes = query.size(1), key.size(1), key.size(3), value.size(3)
+            shape = LayerShape(*sizes, _reach(module, options), options.get("s_aux") is not None)
+            witness(shape, attention_mask, key, value)
         return ordinary(module, query, key, value, attention_mask, **options)
     scale = options.pop("scaling", None) or query.size(-1) ** -0.5
     kind = Kind(scale, _reach(module, options), options.pop("s_aux", None))
@@ -90,14 +51,21 @@ def _attention(
     if unknown:
         raise UnsupportedError(f"its attention uses {', '.join(unknown)}")
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        query = _retempered(module, query, layout.indices)
-    return layout.attend(query, key, value, kind).transpose(1, 2), None
+        query = _retempered(module, query, handle[None])
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(handle, query, key, value, kind)[None], None
 
 
 def _reach(module: Any, options: dict[str, Any]) -> Reach:
     """From what the layer passes, or else from the configuration. The probe compares it with the model's own mask."""
     if options.get("sliding_window"):
         return Reach(options["sliding_window"])
+    if not hasattr(module, "configured_reach"):  # once, or a compiled block would depend on its layer's number
+        module.configured_reach = _configured_reach(module, options)
+    return module.configured_reach
+
+
+def _configured_reach(module: Any, options: dict[str, Any]) -> Reach:
     config = getattr(module, "config", None)
     layer_types = getattr(config, "layer_types", None)
     layer_type = layer_types[module.layer_idx] if layer_types else None

@@ -1,248 +1,206 @@
-"""Keys, values and recurrent states for decoding: one copy of each prompt's, however many completions continue it.
+"""Keys, values and recurrent states for decoding. Keys and values lie in pages, which a group's completions share."""
 
-Axes: `S` slots that each decode one completion, `T` their tokens, `P` places that each hold one prompt, `L` its tokens,
-`G` seats at a place for the slots that continue it, `H` key heads, `R` query heads for each, `D` head size.
-A layer with a window keeps at most that many of `T` and of `L`, in rings where a new token replaces the oldest.
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from rlreason.policy.attention import Kind, Reach
-from rlreason.policy.float32 import float32_product
-from rlreason.policy.packing import PackedGroups
-from rlreason.policy.recurrent import Mixer, State
+from rlreason.policy.kernels.types import PAGE, LayerShape, Pages, Reach
+from rlreason.policy.recurrent import State
+
+MOST_STEPS_AHEAD = 16  # that a row may be given pages for
 
 
-class Sizes(NamedTuple):
-    slots: int
-    tokens: int
-    places: int
+class Workload(NamedTuple):
+    """The most that a cache may have to hold."""
+
+    rows: int
+    prompts: int
     prompt_tokens: int
+    new_tokens: int
+
+    def ring_width(self, reach: Reach) -> int:
+        """Return the most pages that one row holds in a layer of this reach."""
+        whole = ceil((self.prompt_tokens + self.new_tokens) / PAGE)
+        return min(whole, ceil((reach.size + MOST_STEPS_AHEAD) / PAGE) + 1) if reach.size else whole
+
+    def most_pages(self, reach: Reach) -> int:
+        """Return the most that all rows hold, with page 0. Each has its own copy of its prompt's last, partial page."""
+        width = self.ring_width(reach)
+        own = min(ceil((PAGE - 1 + self.new_tokens) / PAGE), width)
+        return 1 + self.rows * own + self.prompts * min(ceil(self.prompt_tokens / PAGE), width)
 
 
 @dataclass(eq=False)
-class _Layer:
-    keys: Tensor  # [S, H, T, D]
-    values: Tensor
-    prompt_keys: Tensor  # [P, H, L, D]
-    prompt_values: Tensor
-    reach: Reach
+class Row:
+    """One sequence in the cache."""
+
+    length: int = 0  # as of its last pass of several tokens; the engine counts those that it decodes
+    shift: int = 0  # a token's position less its index, which images change
+    pages: dict[Reach, dict[int, int]] = field(default_factory=dict)  # from its n-th page to where that lies
+    states: list[State] = field(default_factory=list)  # of each recurrent layer, while the row is in no slot
+
+    def cells(self, reach: Reach, start: int = 0) -> np.ndarray:
+        """Return where its tokens lie, from `start` on. Those that no later token sees are in page 0."""
+        held = self.pages.get(reach, {})
+        pages = np.array([held.get(number, 0) for number in range(ceil(self.length / PAGE))], dtype=np.int64)
+        index = np.arange(start, self.length)
+        return pages[index // PAGE] * PAGE + index % PAGE
 
 
-@dataclass
-class _RecurrentLayer:
-    state: State  # [S, ...]
-    prompt_state: State  # [P, ...]
+class _Pool:
+    """Hands out the pages of all the layers of one reach, and counts each page's users."""
+
+    def __init__(self, most: int) -> None:
+        self.users = [1]
+        self._free: list[int] = []
+        self._most = most
+
+    def take(self) -> int:
+        if not self._free:
+            size = len(self.users)
+            grown = max(min(2 * size, self._most), size + 1)
+            self._free = list(reversed(range(size, grown)))
+            self.users += [0] * (grown - size)
+        page = self._free.pop()
+        self.users[page] = 1
+        return page
+
+    def release(self, page: int) -> None:
+        self.users[page] -= 1
+        if not self.users[page]:
+            self._free.append(page)
 
 
-class SlotCache:
-    """Each tensor is exactly as large as `sizes` says, and is reshaped in place, so a step never slices one."""
-
-    def __init__(self, sizes: Sizes, seats: int) -> None:
-        self.sizes, self.seats = sizes, seats
-        # Made by the first prefill, which learns their shapes. Layers that share their keys share an entry.
-        self.layers: list[_Layer] = []
-        self.recurrent_layers: list[_RecurrentLayer] = []
-
-    def tensors(self) -> list[Tensor]:
-        """The keys and values."""
-        return [t for c in dict.fromkeys(self.layers) for t in (c.keys, c.values, c.prompt_keys, c.prompt_values)]
-
-    def states(self) -> list[Tensor]:
-        return [t for layer in self.recurrent_layers for t in (*layer.state.values(), *layer.prompt_state.values())]
-
-    def resize(self, sizes: Sizes) -> None:
-        """Keep whatever still fits. An address changes only when a tensor becomes larger than it has ever been."""
-        if sizes == self.sizes:
-            return
-        for layer in dict.fromkeys(self.layers):
-            for store in (layer.keys, layer.values):
-                _resize(store, sizes.slots, layer.reach.kept(sizes.tokens))
-            for store in (layer.prompt_keys, layer.prompt_values):
-                _resize(store, sizes.places, layer.reach.kept(sizes.prompt_tokens))
-        for recurrent in self.recurrent_layers:
-            for state, rows in ((recurrent.state, sizes.slots), (recurrent.prompt_state, sizes.places)):
-                for store in state.values():
-                    _resize(store, rows)
-        self.sizes = sizes
-
-    def start(self, slots: Tensor, places: Tensor) -> None:
-        """New completions begin in these slots, from the final states of the prompts at these places."""
-        for layer in self.recurrent_layers:
-            for name, store in layer.state.items():
-                store[slots] = layer.prompt_state[name][places]
-
-    def move(self, sources: Tensor, targets: Tensor) -> None:
-        """Copy some slots' completions into other slots."""
-        for store in self._slot_keys() + self._slot_states():
-            store[targets] = store[sources]
-
-    def take(self, slot: int, tokens: int) -> list[Tensor]:
-        """A copy, in host memory, of all that a slot holds of its first `tokens` tokens."""
-        parts = [store[slot, :, :tokens] for store in self._slot_keys()] + [
-            store[slot] for store in self._slot_states()
-        ]
-        return [part.to("cpu", copy=True) for part in parts]
-
-    def put(self, slot: int, taken: list[Tensor]) -> None:
-        for store, part in zip(self._slot_keys() + self._slot_states(), taken, strict=True):
-            store[slot, :, : part.size(1)].copy_(part)
-
-    def forgets(self, tokens: int) -> bool:
-        """Whether, within so many tokens, a slot's new one may overwrite what an earlier one left."""
-        return bool(self.recurrent_layers) or any(layer.reach.kept(tokens) < tokens for layer in self.layers)
-
-    def _slot_keys(self) -> list[Tensor]:
-        return [store for layer in dict.fromkeys(self.layers) for store in (layer.keys, layer.values)]
-
-    def _slot_states(self) -> list[Tensor]:
-        return [store for layer in self.recurrent_layers for store in layer.state.values()]
-
-
-def _resize(store: Tensor, rows: int, tokens: int | None = None) -> None:
-    if tokens is None or tokens == store.size(2):
-        old_rows = len(store)
-        store.resize_(rows, *store.shape[1:])[old_rows:] = 0
-        return
-    kept = store[:rows, :, :tokens].clone()
-    store.resize_(rows, store.size(1), tokens, store.size(3)).zero_()  # a masked value must still be finite
-    store[: len(kept), :, : kept.size(2)] = kept
-
-
-class Prefill(PackedGroups):
-    """The layout of a pass over some prompts, packed in one row, that stores what each one leaves at a place."""
-
-    def __init__(self, cache: SlotCache, lengths: Sequence[int], places: Sequence[int], device: torch.device) -> None:
-        super().__init__([(length, []) for length in lengths], device)
-        self._cache, self._places = cache, places
-        self._next_layer = self._next_recurrent = 0
-        self._made: list[tuple[Tensor, Tensor, _Layer]] = []
-        self._kept: dict[Reach, Tensor] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> Tensor:
-        if self._next_layer == len(self._cache.layers):
-            self._cache.layers.append(self._new_layer(key, value, kind.reach))
-        layer = self._cache.layers[self._next_layer]
-        self._next_layer += 1
-        if kind.reach not in self._kept:
-            self._kept[kind.reach] = self._last_tokens(layer.prompt_keys.size(2))
-        tokens, places, columns = self._kept[kind.reach]
-        for store, states in ((layer.prompt_keys, key), (layer.prompt_values, value)):
-            store[places, :, columns] = states[0].transpose(0, 1)[tokens].to(store.dtype)
-        return super().attend(query, key, value, kind)
-
-    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        outputs, finals = zip(*(mixer.run(prompt, {}) for prompt in hidden.split(self.sizes, dim=1)), strict=True)
-        layers, sizes = self._cache.recurrent_layers, self._cache.sizes
-        if self._next_recurrent == len(layers):
-            stores = ({n: t.new_zeros(rows, *t.shape[1:]) for n, t in finals[0].items()} for rows in sizes[::2])
-            layers.append(_RecurrentLayer(*stores))
-        for name, store in layers[self._next_recurrent].prompt_state.items():
-            store[list(self._places)] = torch.cat([final[name] for final in finals])
-        self._next_recurrent += 1
-        return torch.cat(outputs, dim=1)
-
-    def _new_layer(self, key: Tensor, value: Tensor, reach: Reach) -> _Layer:
-        for other_key, other_value, other in self._made:
-            if key is other_key and value is other_value and reach == other.reach:
-                return other
-        sizes, device = self._cache.sizes, key.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-        keys, values, prompt_keys, prompt_values = (
-            states.new_zeros(rows, states.size(1), reach.kept(tokens), states.size(3), dtype=dtype)
-            for rows, tokens in (sizes[:2], sizes[2:])
-            for states in (key, value)
-        )
-        self._made.append((key, value, _Layer(keys, values, prompt_keys, prompt_values, reach)))
-        return self._made[-1][2]
-
-    def _last_tokens(self, ring: int) -> Tensor:
-        """`[3, tokens]`: for those that a ring of this size keeps, their index in the row, their place and column."""
-        parts, end = [], 0
-        for length, place in zip(self.sizes, self._places, strict=True):
-            own, end = torch.arange(max(length - ring, 0), length), end + length
-            parts.append(torch.stack([end - length + own, torch.full_like(own, place), own % ring]))
-        return torch.cat(parts, dim=1).to(self._device)
-
-
-class OneToken:
-    """The layout of a pass that adds a token to each slot. It reads nothing on the host.
+class Cache:
+    """Grows with the tokens that can still be seen, and lasts for one call of the sampler.
 
     Args:
-        cache: Filled by a prefill.
-        columns: `[S]`, where in its completion each slot's token is.
-        seats: `[S]`, each slot's `place * G + seat`, or -1 for an idle slot.
-        prompt_lengths: `[S]`
+        layers: The attention layers.
+        key_sources: For each, the layer whose keys and values it uses.
+        workload: What bounds the growth.
+        device: The model's.
     """
 
-    def __init__(self, cache: SlotCache, columns: Tensor, seats: Tensor, prompt_lengths: Tensor) -> None:
-        self._cache, self._next_layer, self._next_recurrent = cache, 0, 0
-        self._slots = torch.arange(len(columns), device=columns.device)
-        self._columns, self._prompt_lengths = columns[:, None], prompt_lengths[:, None]
-        self._places, self._seats = seats.clamp(min=0) // cache.seats, seats.clamp(min=0) % cache.seats
-        seated = seats.new_zeros(1 + len(cache.layers[0].prompt_keys) * cache.seats).scatter(0, seats + 1, self._slots)
-        self._seated = seated[1:].view(-1, cache.seats)  # [P, G]; an empty seat computes slot 0 again, unread
-        self._views: dict[tuple[int | None, bool], tuple[Tensor, Tensor]] = {}
+    def __init__(
+        self, layers: Sequence[LayerShape], key_sources: Sequence[int], workload: Workload, device: torch.device
+    ) -> None:
+        self.device = device
+        self.moves = 0  # how often the pages have changed their address, which ends a CUDA graph
+        self.states: list[State] = []  # of each recurrent layer, [slots, ...]
+        self.stores: dict[int, Pages] = {}  # made by the first pass, in the dtype of its keys
+        self._layers = layers
+        self._key_sources = key_sources
+        self._workload = workload
+        self._pools = {layer.reach: _Pool(workload.most_pages(layer.reach)) for layer in layers}
 
-    @property
-    def indices(self) -> Tensor:
-        return self._prompt_lengths + self._columns
+    def pages_of(self, layer: int, like: Tensor) -> Pages:
+        source = self._key_sources[layer]
+        if source not in self.stores:
+            _, heads, key_size, value_size, reach, _ = self._layers[source]
+            count = len(self._pools[reach].users)
+            keys = like.new_zeros(count, heads, key_size, PAGE)  # a masked value must still be finite
+            self.stores[source] = Pages(keys, like.new_zeros(count, heads, PAGE, value_size))
+        return self.stores[source]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> Tensor:
-        layer = self._cache.layers[self._next_layer]
-        self._next_layer += 1
-        columns, bias = self._view(layer)
-        layer.keys[self._slots, :, columns] = key[:, :, 0].to(layer.keys.dtype)
-        layer.values[self._slots, :, columns] = value[:, :, 0].to(layer.values.dtype)
+    def reserve(self, rows: Sequence[Row], spans: Sequence[range]) -> None:
+        """Give each row the pages that tokens at these indices write or see, and take back its others."""
+        for reach, pool in self._pools.items():
+            for row, span in zip(rows, spans, strict=True):
+                wanted = range(max(reach.first(span.start), 0) // PAGE, ceil(span.stop / PAGE))
+                held = row.pages.setdefault(reach, {})
+                if len(held) == len(wanted) and wanted.start in held and wanted.stop - 1 in held:
+                    continue
+                for number in [number for number in held if number not in wanted]:
+                    pool.release(held.pop(number))
+                held |= {number: pool.take() for number in wanted if number not in held}
+        self._grow()
 
-        # The scores stay in float32: bfloat16 is too coarse for the large ones that some models produce.
-        with torch.autocast(query.device.type, enabled=False):
-            queries = query.to(layer.keys.dtype).reshape(len(query), key.size(1), -1, query.size(-1))  # [S, H, R, D]
-            to_prompt = self._by_slot(float32_product(self._by_place(queries), layer.prompt_keys))
-            scores = bias.add(torch.cat([to_prompt, float32_product(queries, layer.keys)], dim=-1), alpha=kind.scale)
-            if kind.sinks is None:
-                weights = scores.softmax(dim=-1)
-            else:
-                sinks = kind.sinks.float().view(key.size(1), -1, 1)
-                weights = (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks)).exp()
-            on_prompt, on_own = weights.to(layer.values.dtype).split([to_prompt.size(-1), layer.keys.size(2)], dim=-1)
-            output = self._by_slot(self._by_place(on_prompt) @ layer.prompt_values) + on_own @ layer.values
-        return output.reshape(len(query), query.size(1), 1, -1)
+    @contextmanager
+    def extending(self, rows: Sequence[Row], counts: Sequence[int]) -> Iterator[list[Row]]:
+        """Lengthen rows, around a pass. Yield them as they were, since that pass may see pages that they give up."""
+        earlier = [self._shared(row) for row in rows]
+        for row, count in zip(rows, counts, strict=True):
+            row.length += count
+        self.reserve(rows, [range(row.length, row.length) for row in rows])
+        yield earlier
+        for row in earlier:
+            self.release(row)
 
-    def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        state = self._cache.recurrent_layers[self._next_recurrent].state
-        self._next_recurrent += 1
-        output, final = mixer.run(hidden, state)
-        for name, store in state.items():
-            if final[name] is not store:
-                store.copy_(final[name])
-        return output
+    def fork(self, prompts: Sequence[Row]) -> list[Row]:
+        """Return a row that goes on from each of these. It shares their full pages, and copies a partial one."""
+        rows = [self._shared(prompt) for prompt in prompts]
+        copies: dict[Reach, list[tuple[int, int]]] = {reach: [] for reach in self._pools}
+        for reach, pool in self._pools.items():
+            for row in rows:
+                last = row.length // PAGE
+                if shared := row.pages[reach].get(last):
+                    row.pages[reach][last] = pool.take()
+                    pool.release(shared)
+                    copies[reach].append((shared, row.pages[reach][last]))
+        self._grow()
+        moves = {reach: torch.tensor(pairs, device=self.device).T for reach, pairs in copies.items() if pairs}
+        for layer, pages in self.stores.items():
+            if self._layers[layer].reach in moves:
+                sources, targets = moves[self._layers[layer].reach]
+                for store in pages:
+                    store[targets] = store[sources]
+        return rows
 
-    def _view(self, layer: _Layer) -> tuple[Tensor, Tensor]:
-        """`[S]`, where the new keys go, and `[S, 1, 1, L + T]`, what may be seen. Layers of one reach share them."""
-        reach = layer.reach.size, layer.reach.chunked
-        if reach not in self._views:
-            in_prompt = held(self._prompt_lengths - 1, layer.prompt_keys.size(2))
-            in_own = held(self._columns, layer.keys.size(2))
-            first = layer.reach.first(self.indices)
-            visible = [in_prompt >= first.clamp(min=0), in_own >= (first - self._prompt_lengths).clamp(min=0)]
-            bias = torch.where(torch.cat(visible, dim=1), 0.0, -torch.inf)[:, None, None]
-            self._views[reach] = self._columns[:, 0] % layer.keys.size(2), bias
-        return self._views[reach]
+    def release(self, row: Row) -> None:
+        for reach, held in row.pages.items():
+            for page in held.values():
+                self._pools[reach].release(page)
+        row.pages = {}
 
-    def _by_place(self, rows: Tensor) -> Tensor:
-        """From `[S, H, R, X]` to `[P, H, G * R, X]`, so that a group reads its prompt in one matrix product."""
-        return rows[self._seated].transpose(1, 2).flatten(2, 3)
+    def tables(self, rows: Sequence[Row], slots: int, fixed: bool = False) -> dict[Reach, Tensor]:
+        """Return each reach's `[slots, width]` rings of pages, on the host. A `fixed` width fits any length."""
+        tables = {}
+        for reach in self._pools:
+            held = [row.pages[reach] for row in rows]
+            width = self._workload.ring_width(reach) if fixed else max(map(len, held))
+            table = np.zeros((slots, width), dtype=np.int32)
+            owners = np.repeat(np.arange(len(held)), list(map(len, held)))
+            numbers = np.array([number for pages in held for number in pages])
+            table[owners, numbers % width] = [page for pages in held for page in pages.values()]
+            tables[reach] = torch.from_numpy(table)
+        return tables
 
-    def _by_slot(self, grouped: Tensor) -> Tensor:
-        return grouped.unflatten(2, (self._seated.size(1), -1))[self._places, :, self._seats]
+    def load_states(self, first_slot: int, rows: Sequence[Row], slots: int) -> None:
+        """Move rows' recurrent states into consecutive ones of so many slots, where a decoding step finds them."""
+        if not self.states:
+            self.states = [{n: t.new_zeros(slots, *t.shape[1:]) for n, t in state.items()} for state in rows[0].states]
+        for layer, stores in enumerate(self.states):
+            for name, store in stores.items():
+                store[first_slot : first_slot + len(rows)] = torch.cat([row.states[layer][name] for row in rows])
+        for row in rows:
+            row.states = []
 
+    def save_states(self, slot: int, row: Row) -> None:
+        row.states = [{name: store[slot, None].clone() for name, store in stores.items()} for stores in self.states]
 
-def held(last: Tensor, ring: int) -> Tensor:
-    """`[S, ring]`: the token in each column of a ring, given the `[S, 1]` last one written; negative if none."""
-    return last - (last - torch.arange(ring, device=last.device)) % ring
+    def move_states(self, sources: list[int], targets: list[int]) -> None:
+        for stores in self.states:
+            for store in stores.values():
+                store[targets] = store[sources]
+
+    def _shared(self, row: Row) -> Row:
+        for reach, held in row.pages.items():
+            for page in held.values():
+                self._pools[reach].users[page] += 1
+        return replace(row, pages={reach: dict(held) for reach, held in row.pages.items()}, states=list(row.states))
+
+    def _grow(self) -> None:
+        """Enlarge the stores to their pools, one at a time, so that little memory is needed twice."""
+        for layer in self.stores:
+            keys, values = self.stores[layer]
+            more = len(self._pools[self._layers[layer].reach].users) - len(keys)
+            if more:
+                self.stores[layer] = Pages(*(pad(store, (0, 0, 0, 0, 0, 0, 0, more)) for store in (keys, values)))
+                self.moves += 1

@@ -2,23 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from rlreason.errors import import_extra, require
 from rlreason.policy.adapters import Adapter
-from rlreason.policy.cpu_linear import speed_up_linear_layers
+from rlreason.policy.blocks import Blocks
+from rlreason.policy.casts import CastWeights
+from rlreason.policy.compiling import BlockCompiler
+from rlreason.policy.cpu_linear import prepared_once, speed_up_linear_layers
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.float32 import keep_results_in_float32
-from rlreason.policy.head import head_scores, logit_scores
+from rlreason.policy.folding import adapter_folded, sibling_layers
+from rlreason.policy.head import head_options
+from rlreason.policy.kernels.check import Trial, choose_kernels
+from rlreason.policy.kernels.plain_head import logit_scores
+from rlreason.policy.kernels.types import HeadOptions
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
 from rlreason.policy.passes import Branches, Route, packed_outputs, plain_outputs
 from rlreason.policy.probe import Obstacles, find_routes
@@ -26,7 +31,8 @@ from rlreason.policy.recompute import recomputing_cheap_activations
 from rlreason.policy.recurrent import install_mixers
 from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
-from rlreason.runtime.distributed import shard, whole_weights
+from rlreason.runtime.distributed import is_sharded, shard, whole_weights, without_gathering
+from rlreason.runtime.precision import deterministic
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +52,7 @@ class Policy(nn.Module):
         activation_checkpointing: Recompute each block's activations for the backward pass.
         frozen: Train nothing: this is the reference model or a teacher.
         keep_initial_adapter: Hold a frozen copy of an adapter that was trained before, as the reference.
-        compiles: Whether the built-in sampler should compile its decoding step.
+        compiles: Compile the decoder blocks, for training and for the built-in sampler.
         float32_head: Keep the logits in float32, where the precision would round them to bfloat16.
     """
 
@@ -93,16 +99,23 @@ class Policy(nn.Module):
             for weight in vision_weights(self.model):
                 weight.requires_grad_(False)
         self.adapter = Adapter(self.model, self.source, keep_initial_adapter) if self.source.has_adapter else None
-        for block in decoder_blocks(self.model):
-            block.forward = partial(_checkpointed, self, block.forward)
+        self._casts = CastWeights()
+        self._blocks = Blocks(decoder_blocks(self.model), self._casts)
         if mesh is not None:
             shard(self, decoder_blocks(self.model), mesh, dtype, self.compute_dtype)
         self.eval()
         self.activation_checkpointing = activation_checkpointing
-        self.fallbacks: dict[str, str] = {}
-        # For prompts of text and, if the model sees them, for those with images. Only now are shards on the device.
-        self._routes, self.obstacles = self._probe() if fast_path else ([Route(self.model)], [{}])
         self.float32_head = float32_head and self.compute_dtype != torch.float32
+        self.fallbacks: dict[str, str] = {}  # from a part of the GPU path that is not taken to the reason
+        self._siblings: list[list[Any]] = []
+        # For prompts of text and, if the model sees them, for those with images.
+        self._routes = [Route(self.model)]
+        self.obstacles: list[Obstacles] = [{}]
+        if fast_path:  # only now are shards on the device
+            with torch.inference_mode(False), torch.no_grad(), whole_weights(self, blocks_too=False):
+                self._probe()
+                self._choose_kernels()
+                self._prepare_compiling()
         if self.float32_head:  # after the probe, to which its rounded inputs would look like a difference
             keep_results_in_float32(head)
         for sentence in self._explain() if not frozen else []:
@@ -110,6 +123,14 @@ class Policy(nn.Module):
 
     def route(self, has_images: object = False) -> Route:
         return self._routes[-1 if has_images else 0]
+
+    @property
+    def activation_checkpointing(self) -> bool:
+        return self._blocks.checkpointing
+
+    @activation_checkpointing.setter
+    def activation_checkpointing(self, is_on: bool) -> None:
+        self._blocks.checkpointing = is_on
 
     @property
     def fast(self) -> bool:
@@ -134,7 +155,7 @@ class Policy(nn.Module):
             return torch.zeros(0, 2, device=self.device)
         tokens = [token for branches in batch for completion in branches.completions for token in completion]
         scored = [flag for branches in batch for mask in branches.masks for flag in mask]
-        wanted = torch.tensor(list(compress(tokens, scored)), device=self.device), temperature, with_entropy
+        targets = torch.tensor(list(compress(tokens, scored)), device=self.device)
         route = self.route(batch[0].images)
         saving = recomputing_cheap_activations if route.packs and not self.activation_checkpointing else nullcontext
         with self.autocast(), saving():
@@ -142,9 +163,14 @@ class Policy(nn.Module):
             if not all(scored):
                 outputs = outputs[torch.tensor(scored).nonzero()[:, 0].to(self.device)]
             if route.body is None:
-                scores = logit_scores(outputs, *wanted)
+                scores = logit_scores(outputs, targets, temperature, with_entropy)
             else:
-                scores = head_scores(self.model, outputs, *wanted, self.float32_head)
+                head = self.model.get_output_embeddings()
+                options = self._head_options._replace(temperature=temperature, with_entropy=with_entropy)
+                with self._casts.used_by(head):
+                    scores = route.kernels.head(
+                        outputs.to(self.compute_dtype), head.weight, head.bias, targets, options
+                    )
         if self.source.sees_images and torch.is_grad_enabled():
             # DDP and FSDP need a gradient for every weight: an image encoder's without images, and an audio encoder's.
             scores = scores + sum(0 * weight.sum() for weight in vision_weights(self.model) if weight.requires_grad)
@@ -165,6 +191,25 @@ class Policy(nn.Module):
         """Inside, `model` is whole, records no gradient and computes in the run's precision. All ranks must enter."""
         # FSDP cannot gather into inference tensors.
         with torch.inference_mode(False), torch.no_grad(), whole_weights(self), self.autocast():
+            yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Like `inference`, with the weights in the form that suits a loop over tokens."""
+        with (
+            self.inference(),
+            without_gathering(self),
+            adapter_folded(self.model, self._siblings, self.compute_dtype),
+            prepared_once(self.model, rearrange=not self.compiles),
+            self._cast_once(),
+            self._casts.used_by(self.model.get_output_embeddings()),
+        ):
+            yield
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """For the passes of one optimiser step. Inside, each weight is cast once, and sums have a fixed order."""
+        with self._cast_once(), deterministic(self.device):
             yield
 
     @property
@@ -194,7 +239,17 @@ class Policy(nn.Module):
         for name, weight in live.items():
             weight.copy_(saved[name])
 
-    def _probe(self) -> tuple[list[Route], list[Obstacles]]:
+    @property
+    def _head_options(self) -> HeadOptions:
+        return head_options(self.model)._replace(in_float32=self.float32_head)
+
+    def _cast_once(self) -> AbstractContextManager[None]:
+        if is_sharded(self) or self.compute_dtype == torch.float32:  # FSDP casts as it gathers
+            return nullcontext()
+        parts = [*self._blocks.modules, self.model.get_output_embeddings()]
+        return self._casts.held(self.model, parts, self.compute_dtype)
+
+    def _probe(self) -> None:
         problems = [Problem("What is 2 + 3?")]
         if self.encoder.takes_images:
             picture = import_extra("PIL.Image", "vision").radial_gradient("L")
@@ -202,9 +257,33 @@ class Policy(nn.Module):
         words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
         prompts = map(self.encoder.encode, problems)
         examples = [Branches(p.token_ids, [words[:3], words[-3:]], self.encoder.image_inputs(p)) for p in prompts]
-        with torch.inference_mode(False), torch.no_grad(), whole_weights(self, blocks_too=False):
-            routes, obstacles = zip(*find_routes(self.model, examples), strict=True)
-        return list(routes), list(obstacles)
+        found = find_routes(self.model, examples)
+        self._routes = [route for route, _ in found]
+        self.obstacles = [obstacles for _, obstacles in found]
+        if self.adapter:
+            self._siblings = sibling_layers(self.model, lambda: plain_outputs(self.route(), examples[:1]))
+
+    def _choose_kernels(self) -> None:
+        layers = [layer for route in self._routes for layer in route.layers]
+        vocabulary = len(self.model.get_output_embeddings().weight)
+        trial = Trial(self.device, self.compute_dtype, layers, vocabulary, self._head_options)
+        kernels, fallbacks = choose_kernels(trial)
+        self._routes = [replace(route, kernels=kernels) for route in self._routes]
+        self.fallbacks |= fallbacks
+        for part, reason in fallbacks.items():
+            logger.warning(f"The {part} takes its slower, plain form, because {reason}.")
+
+    def _prepare_compiling(self) -> None:
+        """Give each block its example: a pass of a usual size, since that decides how the kernels share out work."""
+        if self.compiles and not self.route().packs:
+            self.compiles = False
+            self.fallbacks["compiling"] = "this model takes the plain path"
+        if self.compiles:
+            words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
+            example = Branches(words, [words] * ((256 if self.device.type == "cpu" else 4096) // len(words)))
+            self._blocks.compiler = BlockCompiler(self.fallbacks)
+            with self.autocast(), self._blocks.compiler.recording():
+                packed_outputs(self.route(), [example])
 
     def _explain(self) -> Iterator[str]:
         text, images = self.obstacles[0], self.obstacles[-1]
@@ -214,15 +293,10 @@ class Policy(nn.Module):
                 *others, last = (part for part in obstacles if obstacles[part] == reason)
                 parts = f"{', '.join(others)} and {last}" if others else last
                 yield f"'{self.source.name}' takes the slower, plain path for the {parts}{where}, because {reason}."
+        if "compiling" in self.fallbacks:
+            yield f"model.compile has no effect, because {self.fallbacks['compiling']}."
         if self.route().packs and not all(mixer.can_fork for mixer in self.mixers):
             yield (
                 f"'{self.source.name}' runs a prompt again for each completion in its recurrent layers, because in "
                 "training they cannot start from a given state."
             )
-
-
-def _checkpointed(policy: Policy, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Unlike transformers' own checkpointing, this works in eval mode and leaves decoding alone."""
-    if not (policy.activation_checkpointing and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)

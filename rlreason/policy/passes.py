@@ -1,7 +1,7 @@
 """The forward passes: the plain one that every model supports, and those that run each prompt once."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +12,16 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from rlreason.policy.attention import Layout
-from rlreason.policy.cache import OneToken, Prefill, SlotCache
-from rlreason.policy.continuation import Continuation, MoreTokens
+from rlreason.policy.cache import Cache, Row
+from rlreason.policy.decoding import MoreTokens, OneToken
 from rlreason.policy.head import head_logits
-from rlreason.policy.packing import PackedGroups
+from rlreason.policy.kernels.forms import PLAIN, Kernels
+from rlreason.policy.kernels.types import LayerShape
+from rlreason.policy.layout import Layout
+from rlreason.policy.packing import PackedTexts, group_texts
 
 _PREFILL_TOKENS = 4096
-_GATHERED_KEYS = 2**16  # a pass that extends slots copies their keys, one layer at a time
+_GATHERED_KEYS = 2**16  # a pass that extends rows copies their keys, one layer at a time
 
 
 @dataclass
@@ -47,6 +49,9 @@ class Route:
     body: Any = None  # the model without its head, if the head is ours
     packs: bool = False
     decodes: bool = False
+    layers: tuple[LayerShape, ...] = ()  # those that attend, in the order in which they run
+    key_sources: tuple[int, ...] = ()  # for each, the layer whose keys and values it uses: mostly itself
+    kernels: Kernels = PLAIN
 
     @property
     def is_all_fast(self) -> bool:
@@ -69,7 +74,7 @@ def plain_outputs(route: Route, batch: Sequence[Branches], **options: Any) -> Te
     return outputs[(real & (index >= prompt_lengths - 1)).to(device)]
 
 
-def packed_outputs(route: Route, batch: Sequence[Branches], layout_class: type[PackedGroups] = PackedGroups) -> Tensor:
+def packed_outputs(route: Route, batch: Sequence[Branches], make_layout: Callable[..., Layout] = PackedTexts) -> Tensor:
     """The same from one packed row. A last token is never an input."""
     model = route.model
     token_ids: list[int] = []
@@ -87,7 +92,8 @@ def packed_outputs(route: Route, batch: Sequence[Branches], layout_class: type[P
             token_ids += completion[:-1]
             sampled += [True] * count
             positions.append(torch.arange(start, start + count).expand(*positions[0].shape[:-1], -1))
-    layout = layout_class([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch], model.device)
+    texts = group_texts([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch])
+    layout = make_layout(texts, route.kernels, model.device)
     with model_inputs(model, torch.tensor([token_ids]), torch.tensor([sampled]), batch[0]) as inputs:
         return _outputs(route, layout, torch.cat(positions, dim=-1), inputs, torch.tensor(predictors))[0]
 
@@ -116,41 +122,46 @@ def prompt_states(route: Route, batch: Sequence[Branches]) -> Iterator[list[Any]
         yield found
 
 
-def prefill(
-    route: Route, cache: SlotCache, prompts: Sequence[Branches], places: Sequence[int]
-) -> tuple[Tensor, list[int]]:
-    """Store prompts at places in the cache. Gives the output that predicts each one's next token, and its position."""
+def prefill(route: Route, cache: Cache, prompts: Sequence[Branches]) -> list[tuple[Row, Tensor]]:
+    """Put prompts in the cache. Return each one's row, and the output that predicts its next token."""
     model = route.model
-    positions = [prompt_positions(model, branches) for branches in prompts]
-    lengths = [len(branches.prompt) for branches in prompts]
-    per_pass = 1 if any(branches.images for branches in prompts) else max(1, _PREFILL_TOKENS // max(lengths))
-    outputs = []
+    longest = max(len(branches.prompt) for branches in prompts)
+    per_pass = 1 if any(branches.images for branches in prompts) else max(1, _PREFILL_TOKENS // longest)
+    found: list[tuple[Row, Tensor]] = []
     for start in range(0, len(prompts), per_pass):
-        part = slice(start, start + per_pass)
-        token_ids = torch.tensor([[token for branches in prompts[part] for token in branches.prompt]])
-        layout = Prefill(cache, lengths[part], places[part], model.device)
-        ends = torch.tensor(layout.sizes).cumsum(0) - 1
-        with model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), prompts[start]) as inputs:
-            outputs.append(_outputs(route, layout, torch.cat(positions[part], dim=-1), inputs, ends)[0])
-    return torch.cat(outputs), [int(own.max()) + 1 for own in positions]
+        batch = prompts[start : start + per_pass]
+        lengths = [len(branches.prompt) for branches in batch]
+        positions = [prompt_positions(model, branches) for branches in batch]
+        rows = [Row(shift=int(own.max()) + 1 - length) for own, length in zip(positions, lengths, strict=True)]
+        token_ids = torch.tensor([[token for branches in batch for token in branches.prompt]])
+        with (
+            cache.extending(rows, lengths) as earlier,
+            model_inputs(model, token_ids, torch.zeros_like(token_ids).bool(), batch[0]) as inputs,
+        ):
+            layout = MoreTokens(cache, earlier, rows, route.kernels)
+            ends = torch.tensor(lengths).cumsum(0) - 1
+            found += zip(rows, _outputs(route, layout, torch.cat(positions, dim=-1), inputs, ends)[0], strict=True)
+    return found
 
 
-def extend(route: Route, cache: SlotCache, rows: Sequence[Continuation]) -> None:
-    """Add given tokens to slots of the cache, in passes over rows of similar length."""
-    rows, device = sorted(rows, key=lambda row: -len(row.tokens)), route.model.device
-    while rows:
-        width, cached = len(rows[0].tokens), cache.sizes.prompt_tokens + cache.sizes.tokens
-        most = max(min(_PREFILL_TOKENS // width, _GATHERED_KEYS // (cached + width)), 1)
-        batch = [row for row in rows[:most] if 2 * len(row.tokens) + 16 >= width]
-        layout, rows = MoreTokens(cache, batch, device), rows[len(batch) :]
-        token_ids = pad_sequence([torch.tensor(row.tokens) for row in batch], batch_first=True)
-        _outputs(route, layout, layout.positions, {"input_ids": token_ids.to(device)}, torch.tensor([0]))
-        layout.store()
+def extend(route: Route, cache: Cache, additions: Mapping[Row, Sequence[int]]) -> None:
+    """Add given tokens, such as a tool's reply, to rows of the cache."""
+    waiting = [row for row, tokens in additions.items() if tokens]
+    most_new = max((len(additions[row]) for row in waiting), default=1)
+    most_cached = max((row.length for row in waiting), default=1)
+    per_pass = max(min(_PREFILL_TOKENS // most_new, _GATHERED_KEYS // most_cached), 1)
+    for start in range(0, len(waiting), per_pass):
+        rows = waiting[start : start + per_pass]
+        token_ids = torch.tensor([[token for row in rows for token in additions[row]]], device=cache.device)
+        positions = torch.cat([row.length + row.shift + torch.arange(len(additions[row])) for row in rows])
+        with cache.extending(rows, [len(additions[row]) for row in rows]) as earlier:
+            layout = MoreTokens(cache, earlier, rows, route.kernels)
+            _outputs(route, layout, positions[None], {"input_ids": token_ids}, torch.tensor([0]))
 
 
 def next_outputs(route: Route, layout: OneToken, tokens: Tensor, positions: Tensor) -> Tensor:
-    """`[slots, ...]`: the output after one more token in each slot."""
-    return _outputs(route, layout, positions[:, None], {"input_ids": tokens[:, None]})[:, 0]
+    """Return `[slots, ...]`: the output after one more token in each slot."""
+    return _outputs(route, layout, positions[None], {"input_ids": tokens[None]})[0]
 
 
 def prompt_positions(model: Any, branches: Branches) -> Tensor:
@@ -187,10 +198,11 @@ def model_inputs(model: Any, token_ids: Tensor, sampled: Tensor, first: Branches
 def _outputs(
     route: Route, layout: Layout, positions: Tensor, inputs: dict[str, Any], wanted: Tensor | None = None
 ) -> Tensor:
-    """`[batch, tokens, ...]`, or only for the `wanted` tokens."""
+    """`[1, tokens, ...]`, or only for the `wanted` tokens."""
     device = route.model.device
     no_mask = torch.empty(1, 1, 0, 0, device=device)  # transformers builds no mask when given a 4-D one
-    options = {"position_ids": positions.to(device), "attention_mask": no_mask, "use_cache": False, "layout": layout}
+    options = {"position_ids": positions.to(device), "attention_mask": no_mask, "use_cache": False}
+    options["layout"] = layout.handle()
     if route.body is None:
         return route.model(**inputs, **options, logits_to_keep=0 if wanted is None else wanted.to(device)).logits
     states = route.body(**inputs, **options).last_hidden_state

@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from rlreason.policy.attention import ATTENTION_TYPES, IMPLEMENTATIONS, Reach, UnsupportedError
-from rlreason.policy.cache import OneToken, Sizes, SlotCache
+from rlreason.policy.attention import ATTENTION_TYPES, IMPLEMENTATIONS, UnsupportedError
+from rlreason.policy.cache import Cache, Workload
+from rlreason.policy.decoding import OneToken
 from rlreason.policy.head import head_logits
-from rlreason.policy.packing import PackedGroups
+from rlreason.policy.kernels.types import LayerShape
+from rlreason.policy.packing import PackedTexts
 from rlreason.policy.passes import Branches, Route, next_outputs, packed_outputs, plain_outputs, prefill
 from rlreason.policy.recurrent import RECURRENT_TYPES, Mixer
 from rlreason.policy.targets import expert_stacks
@@ -41,6 +43,7 @@ def find_routes(model: Any, examples: Sequence[Branches]) -> list[tuple[Route, O
     for example, head in zip(examples, heads, strict=True):
         route, trials = Route(model, None if head else _body(model)), list[Trial]()
         shared = obstacle or _obstacle(_add_trials, route, example, trials)
+        route = route if shared else _with_layers(route, example)
         packing, decoding = (shared or _obstacle(trial, route, trials) for trial in (_try_packing, _try_decoding))
         obstacles = {part: reason for part, reason in zip(PARTS, (head, packing, decoding), strict=True) if reason}
         found.append((replace(route, packs=not packing, decodes=not decoding), obstacles))
@@ -94,7 +97,7 @@ def _try_a_known_model(device: torch.device, dtype: torch.dtype) -> None:
     _try_head(route, example)
     _add_trials(route, example, trials)
     _try_packing(route, trials)
-    _try_decoding(route, trials)
+    _try_decoding(_with_layers(route, example), trials)
 
 
 def _architectural_obstacle(model: Any) -> str | None:
@@ -140,7 +143,9 @@ def _add_trials(route: Route, example: Branches, trials: list[Trial]) -> None:
     """The example and, if the model has windows, one that is longer than any. Each mask must be the expected one."""
     config, windows = route.model.config.get_text_config(), set()
 
-    def witness(reach: Reach, mask: Tensor | None, tokens: int) -> None:
+    def witness(shape: LayerShape, mask: Tensor | None, key: Tensor, value: Tensor) -> None:
+        reach = shape.reach
+        tokens = key.size(2)
         windows.add(reach.size or 0)
         index = torch.arange(tokens, device=route.model.device)
         if mask is None:
@@ -166,13 +171,29 @@ def _add_trials(route: Route, example: Branches, trials: list[Trial]) -> None:
         trials.append(trial(replace(example, prompt=list(islice(cycle(example.prompt), length)))))
 
 
+def _with_layers(route: Route, example: Branches) -> Route:
+    """Return the route with the sizes of its attention layers, and with which of them take an earlier one's keys."""
+    layers: list[LayerShape] = []
+    states: list[tuple[Tensor, Tensor]] = []
+    sources = []
+
+    def witness(shape: LayerShape, mask: Tensor | None, key: Tensor, value: Tensor) -> None:
+        layers.append(shape)
+        states.append((key, value))
+        is_same = [other == shape and k is key and v is value for other, (k, v) in zip(layers, states, strict=True)]
+        sources.append(is_same.index(True))
+
+    plain_outputs(route, [example], witness=witness)
+    return replace(route, layers=tuple(layers), key_sources=tuple(sources))
+
+
 def _try_packing(route: Route, trials: list[Trial]) -> None:
     for number, (example, expected) in enumerate(trials):
-        outputs = packed_outputs(route, [example], PackedGroups if number else _ForkTrial)
+        outputs = packed_outputs(route, [example], PackedTexts if number else _ForkTrial)
         _compare(route.model, "packed pass", route.logits(outputs), expected)
 
 
-class _ForkTrial(PackedGroups):
+class _ForkTrial(PackedTexts):
     """Finds out whether each recurrent layer can start from a state in training, and gives that state a gradient."""
 
     def recur(self, mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -183,7 +204,7 @@ class _ForkTrial(PackedGroups):
             mixer.can_fork = False
         else:
             # Only a recurrent state connects the prompt's first half, and what has decayed to rounding does not count.
-            early, rounding = slice(self.sizes[0] // 2), max(torch.finfo(hidden.dtype).eps, 1e-5) * whole.norm()
+            early, rounding = slice(self.texts[0].length // 2), max(torch.finfo(hidden.dtype).eps, 1e-5) * whole.norm()
             allowed = _tolerance(hidden.dtype, hidden.device) * 5
             mixer.can_fork = all(
                 (forked[part] - whole[part]).norm() <= allowed * whole[part].norm() + rounding
@@ -195,22 +216,27 @@ class _ForkTrial(PackedGroups):
         """The gradient of the completions' outputs by the prompt's inputs."""
         mixer.can_fork, hidden = can_fork, hidden.detach().requires_grad_()
         with torch.enable_grad():
-            outputs = super().recur(mixer, hidden)[0, self.sizes[0] :]
-            return torch.autograd.grad(outputs.float().square().sum(), hidden)[0][0, : self.sizes[0]].float()
+            outputs = super().recur(mixer, hidden)[0, self.texts[0].length :]
+            return torch.autograd.grad(outputs.float().square().sum(), hidden)[0][0, : self.texts[0].length].float()
 
 
 def _try_decoding(route: Route, trials: list[Trial]) -> None:
     for example, expected in trials:
         tokens = torch.tensor(example.completions, device=route.model.device)
         count, length = tokens.shape
-        cache = SlotCache(Sizes(count, length, 1, len(example.prompt)), seats=count)
-        first, (position,) = prefill(route, cache, [example], [0])
-        outputs, seats = [first.expand(count, -1)], torch.arange(count, device=tokens.device)
-        cache.start(seats, torch.zeros_like(seats))
+        workload = Workload(rows=count, prompts=1, prompt_tokens=len(example.prompt), new_tokens=length)
+        cache = Cache(route.layers, route.key_sources, workload, route.model.device)
+        ((prompt, first),) = prefill(route, cache, [example])
+        rows = cache.fork([prompt] * count)
+        cache.load_states(0, rows, slots=count)
+        outputs = [first.expand(count, -1)]
         for column in range(length - 1):
-            columns = torch.full_like(seats, column)
-            layout = OneToken(cache, columns, seats, torch.full_like(seats, len(example.prompt)))
-            outputs.append(next_outputs(route, layout, tokens[:, column], position + columns))
+            index = prompt.length + column
+            cache.reserve(rows, [range(index, index + 1)] * count)
+            indices = torch.full((count,), index, device=tokens.device)
+            tables = {reach: table.to(tokens.device) for reach, table in cache.tables(rows, count).items()}
+            layout = OneToken(cache, tables, indices, route.kernels)
+            outputs.append(next_outputs(route, layout, tokens[:, column], indices + prompt.shift))
         _compare(route.model, "decoding", route.logits(torch.stack(outputs, dim=1).flatten(0, 1)), expected)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from rlreason.policy.attention import Layout
+from rlreason.policy.layout import Layout, layout_of
 from rlreason.policy.loading import decoder_blocks
 
 State = dict[tuple[str, int], Tensor]  # each [batch, ...], by its kind and number
@@ -48,7 +48,7 @@ class Mixer:
 
 
 def install_mixers(model: Any) -> list[Mixer]:
-    """Give the model's recurrent layers to the layout of any pass that has one."""
+    """Give the model's recurrent layers to the layout of any pass that has one, and mark their blocks."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
     installed = []
     for block, layer_type in zip(decoder_blocks(model), layer_types, strict=False):
@@ -59,6 +59,7 @@ def install_mixers(model: Any) -> list[Mixer]:
                 module.forward = mixers[-1].forward
         if mixers:
             block.forward = partial(_lending_layout, block.forward, mixers)
+            block.is_recurrent = True  # type: ignore[assignment]
         installed += mixers
     return installed
 
@@ -73,7 +74,7 @@ def _cache_name(module: nn.Module) -> str | None:
 def _lending_layout(forward: Callable[..., Any], mixers: list[Mixer], *arguments: Any, **options: Any) -> Any:
     """Not every block passes its options on to its recurrent part."""
     for mixer in mixers:
-        mixer.layout = options.get("layout")
+        mixer.layout = layout_of(options["layout"]) if "layout" in options else None
     try:
         return forward(*arguments, **options)
     finally:

@@ -1,26 +1,30 @@
 """Sampling with the policy itself."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from rlreason.errors import require
-from rlreason.policy.folding import adapter_folded
+from rlreason.errors import is_out_of_memory, require
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import Branches, model_inputs
 from rlreason.rollout import Prompt, Sample
+from rlreason.runtime.distributed import world_size
 from rlreason.sampling.base import Request, Sampler, SamplingSettings, in_groups, requests_for
 from rlreason.sampling.draw import draw
 from rlreason.sampling.engine import Engine, check_finite
-from rlreason.sampling.step import DecodingStep
+from rlreason.sampling.step import Decoder
+
+logger = logging.getLogger(__name__)
 
 
 class BuiltinSampler(Sampler):
-    """Samples with the policy's own weights. The samples do not depend on batching, devices or resuming.
+    """Samples with the policy's own weights. Batching, devices and resuming change its samples only by rounding.
 
     Args:
         batch_size: The most completions that one device decodes at once. By default, as many as its memory holds.
@@ -31,12 +35,13 @@ class BuiltinSampler(Sampler):
         require(is_valid, f"model.sampler.batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
         self.rows = batch_size or 128  # in effect; a run sets it, and running out of memory lowers it
-        self._step = DecodingStep()
 
-    @contextmanager
-    def serving(self, weights_changed: bool) -> Iterator[None]:
-        with self.policy.inference(), adapter_folded(self.policy.model), self._step.ready(self.policy):
-            yield
+    def start(self, policy: Policy, max_tokens: int | None) -> None:
+        super().start(policy, max_tokens)
+        self._decoder = Decoder(policy)
+
+    def serving(self, weights_changed: bool) -> AbstractContextManager[None]:
+        return self.policy.decoding()
 
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], settings: SamplingSettings
@@ -46,29 +51,43 @@ class BuiltinSampler(Sampler):
         drawn = {}
         for route in dict.fromkeys(routes):  # prompts with images may take another than those without
             share = [request for request, taken in zip(requests, routes, strict=True) if taken == route]
-            engine = Engine(self.policy, self._step, share, settings, self.rows) if route.decodes else None
-            drawn[route] = iter(engine.run() if engine else self._plain(share, settings))
+            if route.decodes:
+                run = Engine(self.policy, self._decoder, share, settings).run
+            else:
+                run = partial(self._plain, share, settings)
+            drawn[route] = iter(self._within_memory(run, len(share)))
         return in_groups([next(drawn[route]) for route in routes], settings)
 
     def play(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
         for route in dict.fromkeys(self.policy.route(request.prompt.images) for request in requests):
             share = [request for request in requests if self.policy.route(request.prompt.images) == route]
             if route.decodes:
-                Engine(self.policy, self._step, share, settings, self.rows).run()
+                self._within_memory(Engine(self.policy, self._decoder, share, settings).run, len(share))
             else:
                 super().play(share, settings)
 
     def stop(self) -> None:
-        self._step = DecodingStep()
+        vars(self).pop("_decoder", None)
 
-    def _plain(self, requests: list[Request], settings: SamplingSettings) -> list[Sample]:
+    def _within_memory(self, run: Callable[[int], list[Sample]], requests: int) -> list[Sample]:
+        """Run with as many rows as fit. Several ranks keep the number that they agreed on."""
+        while True:
+            try:
+                return run(self.rows)
+            except Exception as error:
+                if not is_out_of_memory(error) or world_size() > 1 or min(self.rows, requests) == 1:
+                    raise
+            self.rows = min(self.rows, requests) // 2
+            logger.warning(f"Sampling ran out of memory, and goes on with model.sampler.batch_size {self.rows}.")
+
+    def _plain(self, requests: list[Request], settings: SamplingSettings, rows: int) -> list[Sample]:
         """In batches that each last as long as their longest member. A prompt with images has batches of its own."""
         # Llama 4 sharpens late queries by their place in the row, so it must not be padded on the left.
         minds_padding = getattr(self.policy.model.config.get_text_config(), "attn_temperature_tuning", False)
         alone = minds_padding or any(request.prompt.images for request in requests)
         share = settings.count if alone else max(len(requests), 1)
         parts = (requests[start : start + share] for start in range(0, len(requests), share))
-        batches = (part[left : left + self.rows] for part in parts for left in range(0, share, self.rows))
+        batches = (part[left : left + rows] for part in parts for left in range(0, share, rows))
         return [sample for batch in batches for sample in _generate(self.policy, batch, settings)]
 
 

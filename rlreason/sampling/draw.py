@@ -1,17 +1,13 @@
-"""Choosing tokens, with noise that depends only on a completion's seed and the token's position in it."""
+"""Seeding completions, and choosing their tokens as the sampling settings say."""
 
 import hashlib
-import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from rlreason.policy.kernels.forms import PLAIN, Kernels
 from rlreason.sampling.base import SamplingSettings
-
-_CPU_LOGITS = 2**20  # handled at once, so that the temporaries stay in the cache
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 
 def completion_seeds(*key: int | str, count: int) -> list[int]:
@@ -20,26 +16,21 @@ def completion_seeds(*key: int | str, count: int) -> list[int]:
     return [int.from_bytes(digest) >> 1 for digest in digests]
 
 
-def draw(logits: Tensor, seeds: Tensor, position: int | Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
-    """One token for each row of `[B, vocabulary]` logits, and its log-probability at the sampling temperature.
+def draw(
+    logits: Tensor, seeds: Tensor, position: int | Tensor, settings: SamplingSettings, kernels: Kernels = PLAIN
+) -> tuple[Tensor, Tensor]:
+    """Return a token for each row of `[B, vocabulary]` logits, and its log-probability at the sampling temperature.
 
     `position` is the token's place in its completion: one for all rows, or `[B]`.
     """
     positions = position if isinstance(position, Tensor) else torch.full_like(seeds, position)
-    if torch.compiler.is_compiling() or not logits.is_cpu:
-        return _draw(logits, seeds, positions, settings)
-    rows = max(_CPU_LOGITS // logits.size(-1), 1)
-    parts = zip(logits.split(rows), seeds.split(rows), positions.split(rows), strict=True)
-    tokens, logprobs = zip(*(_draw(*part, settings) for part in parts), strict=True)
-    return torch.cat(tokens), torch.cat(logprobs)
-
-
-def _draw(logits: Tensor, seeds: Tensor, positions: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
-    scores = (logits.float() if settings.temperature in (0, 1) else logits.float() / settings.temperature).log_softmax(
-        -1
-    )
-    greedy = settings.temperature == 0
-    tokens = scores.argmax(dim=-1) if greedy else _gumbel_max(_truncated(scores, settings), seeds, positions)
+    if settings.temperature and settings.top_p == 1 and not settings.top_k:
+        return kernels.draw(logits, seeds, positions, settings.temperature)
+    scores = (logits.float() / (settings.temperature or 1)).log_softmax(-1)
+    if settings.temperature:
+        tokens, _ = kernels.draw(_truncated(scores, settings), seeds, positions, 1.0)
+    else:
+        tokens = scores.argmax(dim=-1)
     return tokens, scores.gather(-1, tokens[:, None])[:, 0]
 
 
@@ -49,32 +40,3 @@ def _truncated(logprobs: Tensor, settings: SamplingSettings) -> Tensor:
     if settings.top_p < 1:
         logprobs = TopPLogitsWarper(settings.top_p)(None, logprobs)
     return logprobs
-
-
-def _gumbel_max(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Pick a block of the vocabulary, then a token in it. That is exact, and takes 2 sqrt(V) random numbers, not V.
-
-    Inverting the cumulative distribution would take just one, but there rounding in a likely token's probability
-    moves the boundaries of all the unlikely ones, so the samples would depend on the batch.
-    """
-    width = math.ceil(logprobs.size(-1) ** 0.5)
-    blocks = pad(logprobs, (0, width * width - logprobs.size(-1)), value=-torch.inf).exp_().view(-1, width, width)
-    block_noise, token_noise = _gumbel(seeds, positions, 2 * width).chunk(2, dim=-1)
-    block = (blocks.sum(dim=-1).log() + block_noise).argmax(dim=-1)
-    within = (blocks[torch.arange(len(blocks), device=block.device), block].log() + token_noise).argmax(dim=-1)
-    return block * width + within
-
-
-def _gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    """`[B, count]` from SplitMix64, which can jump to any place in its stream and so needs no state."""
-    counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
-    bits = seeds[:, None] + counters * _GOLDEN_RATIO
-    bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)
-    uniform = (_shifted(bits ^ _shifted(bits, 31), 12).double() + 0.5) / 2**52
-    return -(-uniform.log()).log()
-
-
-def _shifted(bits: Tensor, places: int) -> Tensor:
-    """A logical shift: torch's own copies the sign bit."""
-    return (bits >> places) & ((1 << (64 - places)) - 1)

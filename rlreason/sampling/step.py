@@ -1,108 +1,147 @@
 """The decoding engine's device side: one token for every slot, with fixed shapes and no read on the host."""
 
 import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlreason.policy.cache import OneToken, Sizes, SlotCache
-from rlreason.policy.compiling import CastWeights, CompileError, compiled, mark_shapes_free, same_arguments_again
-from rlreason.policy.cpu_linear import prepared_once
+from rlreason.policy.cache import MOST_STEPS_AHEAD, Cache, Row
+from rlreason.policy.decoding import OneToken
+from rlreason.policy.kernels.check import reason_for
+from rlreason.policy.kernels.forms import PLAIN
+from rlreason.policy.kernels.types import Reach
 from rlreason.policy.model import Policy
 from rlreason.policy.passes import Route, next_outputs
-from rlreason.runtime.distributed import is_sharded, without_gathering
 from rlreason.sampling.base import SamplingSettings
 from rlreason.sampling.draw import draw
+from rlreason.sampling.graphs import Recorder, Step
 
 logger = logging.getLogger(__name__)
 
 
 class Slot(NamedTuple):
-    """A row of the table that a step reads. The step itself advances the first two."""
+    """What a step reads of one completion. The step itself advances the first two."""
 
-    token: int  # the last one
-    length: int  # the tokens after the prompt
-    limit: int  # of that length
+    token: int  # the last one drawn
+    index: int  # type: ignore[assignment]  # how many precede that token
+    last_index: int  # at which the slot stays put, as its budget is spent
+    shift: int  # a token's position less its index
+    start: int  # the index of this turn's first token
     seed: int
-    seat: int
-    prompt_length: int
-    first_position: int
-    history: int  # the tokens between the prompt and this turn
 
 
-IDLE = Slot(token=0, length=1, limit=2, seed=0, seat=-1, prompt_length=0, first_position=0, history=0)
+IDLE = Slot(token=0, index=0, last_index=0, shift=0, start=0, seed=0)
 
 
-def decode_step(route: Route, cache: SlotCache, table: Tensor, settings: SamplingSettings) -> tuple[Tensor, Tensor]:
-    """Feed in each slot's token, and draw the next. Gives the next table, and the new tokens' log-probabilities."""
-    tokens, lengths, limits, seeds, seats, prompt_lengths, first_positions, histories = table.unbind(dim=1)
-    layout = OneToken(cache, lengths - 1, seats, prompt_lengths)
-    outputs = next_outputs(route, layout, tokens, first_positions + lengths - 1)
-    tokens, logprobs = draw(route.logits(outputs), seeds, lengths - histories, settings)
-    advanced = torch.stack([tokens, torch.minimum(lengths + 1, limits - 1)], dim=1)  # at its limit, a slot stays put
-    return torch.cat([advanced, table[:, 2:]], dim=1), logprobs
+@dataclass
+class Batch:
+    """The tensors that a step reads and writes in place, for one number of slots."""
+
+    route: Route
+    cache: Cache
+    settings: SamplingSettings
+    slots: Tensor  # [the fields of a Slot, slots]
+    tables: dict[Reach, Tensor]
+    logprobs: Tensor
+
+    def step(self) -> None:
+        """Feed in each slot's token, and draw the next."""
+        tokens, indices, last_indices, shifts, starts, seeds = self.slots
+        layout = OneToken(self.cache, self.tables, indices, self.route.kernels)
+        logits = self.route.logits(next_outputs(self.route, layout, tokens, indices + shifts))
+        following = indices + 1
+        drawn, logprobs = draw(logits, seeds, following - starts, self.settings, self.route.kernels)
+        self.logprobs.copy_(logprobs)
+        tokens.copy_(drawn)
+        indices.copy_(following.minimum(last_indices))
 
 
-class DecodingStep:
-    """Runs `decode_step`, compiled if the policy asks for it, and holds what must outlive a rollout for that."""
+class Decoder:
+    """Runs decoding steps. On a GPU it records a graph for each number of slots, whatever the lengths.
 
-    def __init__(self) -> None:
-        self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
-        self._has_failed = self._is_captured = False
-        self._cache: SlotCache | None = None
-        self._casts = CastWeights()
+    Graphs last only as long as their cache, so that its memory and the cast or gathered weights' go back to the update.
+    """
 
-    @contextmanager
-    def ready(self, policy: Policy) -> Iterator[None]:
-        """Put the weights in the form that suits a decoding loop."""
-        if policy.compiles and not policy.route().decodes:
-            warnings.warn("model.compile has no effect, because this model decodes on the plain path.", stacklevel=1)
-        elif policy.compiles and not (self._compiled or self._has_failed):
-            logger.info("Compiling the decoding step takes minutes, once for training and once for validation.")
-            # A CUDA graph needs every address to stay, and FSDP gathers the weights anew for each rollout.
-            self._is_captured = policy.device.type == "cuda" and not is_sharded(policy)
-            self._compiled = compiled(decode_step, self._is_captured)
-        with prepared_once(policy.model, rearrange=not self._compiled):
-            if not self._compiled:
-                yield
-                return
-            with (
-                without_gathering(policy),
-                self._casts.in_place(policy.model, policy.compute_dtype, keep=self._is_captured),
-            ):
-                yield
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        # The plain form's sizes follow the lengths.
+        self._recorder = Recorder(policy.device) if policy.route().kernels.paged is not PLAIN.paged else None
+        self._checked: set[SamplingSettings] = set()
+        self._graphs: dict[int, tuple[Batch, Step]] = {}
+        self._moves = 0
 
-    def cache(self, sizes: Sizes, seats: int) -> SlotCache:
-        """A new one, which goes with its rollout; but a captured step keeps its own, for the sake of its addresses."""
-        cache = self._cache or SlotCache(sizes, seats)
-        cache.resize(sizes)
-        cache.seats, self._cache = seats, cache if self._is_captured else None
-        return cache
+    @property
+    def steps_at_once(self) -> int:
+        """The most that should run between two looks by the host, during which a GPU waits."""
+        return MOST_STEPS_AHEAD if self._recorder else MOST_STEPS_AHEAD // 2
+
+    def slots_for(self, rows: int) -> int:
+        """Round up to the few numbers that get a graph: powers of two from 16 to 128, and then multiples of 128."""
+        if not self._recorder:
+            return max(rows, 2 if self._policy.compiles else 1)  # a single token would run uncompiled
+        return max(1 << (rows - 1).bit_length(), 16) if rows <= 128 else -(-rows // 128) * 128
+
+    def forget(self) -> None:
+        """Drop the graphs, which hold the addresses of a cache and of weights."""
+        self._graphs.clear()
 
     def run(
-        self, route: Route, cache: SlotCache, slots: Sequence[Slot], settings: SamplingSettings, steps: int
+        self,
+        route: Route,
+        cache: Cache,
+        settings: SamplingSettings,
+        rows: Sequence[Row],
+        slots: Sequence[Slot],
+        steps: int,
     ) -> tuple[Tensor, Tensor]:
-        """`[slots, steps]` twice: the tokens and their log-probabilities."""
-        table = torch.tensor(slots, device=route.model.device)
-        tokens, logprobs = table.new_empty(len(slots), steps), table.new_empty(len(slots), steps, dtype=torch.float32)
-        if self._compiled:
-            mark_shapes_free(table, cache.tensors(), cache.states())
-        for step in range(steps):
-            with same_arguments_again() if step and self._compiled else nullcontext():
-                # Copied at once, because a CUDA graph's next run overwrites its results.
-                table[:], logprobs[:, step] = self._step(route, cache, table, settings)
-            tokens[:, step] = table[:, 0]
-        return tokens, logprobs
+        """Return the tokens of so many steps and their log-probabilities, both `[rows, steps]`."""
+        ahead = max(steps, 2)  # the check of a graph takes two
+        cache.reserve(rows, [range(slot.index, min(slot.index + ahead, slot.last_index + 1)) for slot in slots])
+        if cache.moves != self._moves:
+            self._moves = cache.moves
+            self.forget()
 
-    def _step(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        size = self.slots_for(len(slots))
+        table = torch.from_numpy(np.array([*slots, *[IDLE] * (size - len(slots))]).T.copy())
+        tables = cache.tables(rows, size, fixed=self._recorder is not None)
+        if size in self._graphs:
+            batch, step = self._graphs[size]
+            batch.slots.copy_(table)
+            for reach, pages in tables.items():
+                batch.tables[reach].copy_(pages)
+        else:
+            tables = {reach: pages.to(cache.device) for reach, pages in tables.items()}
+            batch = Batch(
+                route, cache, settings, table.to(cache.device), tables, torch.zeros(size, device=cache.device)
+            )
+            step = batch.step
+            self._check_graphs(batch)
+
+        tokens = batch.slots.new_empty(steps, size)
+        logprobs = batch.logprobs.new_empty(steps, size)
+        for number in range(steps):
+            if self._recorder and size not in self._graphs:
+                step = self._recorder.record(batch.step)
+                self._graphs[size] = batch, step
+            else:
+                step()
+            tokens[number] = batch.slots[0]
+            logprobs[number] = batch.logprobs
+        return tokens.T[: len(slots)], logprobs.T[: len(slots)]
+
+    def _check_graphs(self, batch: Batch) -> None:
+        """Try a graph once for each way of sampling, and do without graphs if it fails."""
+        if not self._recorder or batch.settings in self._checked:
+            return
+        states = [store for stores in batch.cache.states for store in stores.values()]
         try:
-            return (self._compiled or decode_step)(*arguments)
-        except CompileError as error:
-            warnings.warn(f"model.compile has no effect, and decoding runs uncompiled: {error}", stacklevel=1)
-            self._compiled, self._has_failed, self._is_captured = None, True, False
-            self._casts, self._cache = CastWeights(), None  # what a CUDA graph would have kept goes with this rollout
-            return decode_step(*arguments)
+            self._recorder.check(batch.step, [batch.slots, batch.logprobs], states)
+            self._checked.add(batch.settings)
+        except Exception as error:
+            reason = self._policy.fallbacks["CUDA graphs"] = reason_for(error)
+            self._recorder = None
+            logger.warning(f"Decoding runs without CUDA graphs, and slower, because {reason}.")
