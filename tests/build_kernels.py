@@ -38,7 +38,9 @@ def launch_all():
             TritonPacked([Text(0, 2)], reach, query.device).forward(query, key, key, kind)
     weight = torch.zeros(151_936, 8, dtype=torch.bfloat16, requires_grad=True)
     for in_float32 in (False, True):
-        fused_draw(torch.zeros(2, len(weight), dtype=torch.float32 if in_float32 else weight.dtype), indices, indices, 1.0)
+        fused_draw(
+            torch.zeros(2, len(weight), dtype=torch.float32 if in_float32 else weight.dtype), indices, indices, 1.0
+        )
         fused_scores(weight[:2], weight, None, indices, HeadOptions(in_float32=in_float32)).sum().backward()
 
 

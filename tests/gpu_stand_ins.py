@@ -66,7 +66,9 @@ def _flash_attention_backward(by_out, query, key, value, out, lse, query_starts,
         by_scores = weights * (by_o @ v.mT - (by_o * o).sum(-1, keepdim=True)) * options["scale"]
         by_k, by_v = (each.unflatten(0, (-1, repeats)).sum(1) for each in (by_scores.mT @ q, weights.mT @ by_o))
         parts.append((by_scores @ k, by_k, by_v))
-    return tuple(torch.cat(each, dim=1).transpose(0, 1).contiguous().to(query.dtype) for each in zip(*parts, strict=True))
+    return tuple(
+        torch.cat(each, dim=1).transpose(0, 1).contiguous().to(query.dtype) for each in zip(*parts, strict=True)
+    )
 
 
 class Calls(TorchDispatchMode):

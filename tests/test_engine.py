@@ -139,10 +139,3 @@ def test_a_prompt_may_return_after_another(tiny):
     requests = [first, other, Request(first.prompt, third.seed, 9)]
     alone = [decode(policy, [request], 1)[0][0].token_ids for request in requests]
     assert [sample.token_ids for sample in decode(policy, requests, 3)[0]] == alone
-
-
-def test_compiling_a_model_on_the_plain_path_says_that_it_has_no_effect(tiny, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("rlreason"), "propagate", True)
-    with caplog.at_level(logging.INFO, "rlreason"):
-        fit(tiny("capped_attention"), tmp_path, compile=True)
-    assert "model.compile has no effect, because this model takes the plain path." in caplog.text

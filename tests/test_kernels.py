@@ -107,7 +107,9 @@ def test_packed_attention_and_its_gradients_equal_dense_attention(form, layer):
     for start, length, prefix_start, prefix_length in texts:
         seen = [*range(prefix_start, prefix_start + prefix_length), *range(start, start + length)]
         sinks = leaves[3] if leaves[3:] else None
-        parts.append(dense(leaves[0][start : start + length], leaves[1][seen], leaves[2][seen], kind._replace(sinks=sinks)))
+        parts.append(
+            dense(leaves[0][start : start + length], leaves[1][seen], leaves[2][seen], kind._replace(sinks=sinks))
+        )
     assert_near(output, torch.cat(parts), query.dtype)
 
     if HAS_GPU and form is TritonPacked and query.dtype == torch.float32:
@@ -130,7 +132,9 @@ def test_a_prefix_may_lie_behind_the_queries_as_cached_keys_do(form, layer):
 def test_a_rows_bits_do_not_depend_on_the_other_rows(layer):
     sequences = [inputs(layer, 1, length)[:3] for length in (600, 3, 1100)]
     kind = inputs(layer, 1, 1)[3]
-    assert decode_last_tokens(TritonPaged, sequences, kind)[0].equal(decode_last_tokens(TritonPaged, sequences[:1], kind)[0])
+    assert decode_last_tokens(TritonPaged, sequences, kind)[0].equal(
+        decode_last_tokens(TritonPaged, sequences[:1], kind)[0]
+    )
 
 
 @pytest.mark.parametrize(("vocabulary", "temperature"), [(2, 1.0), (101, 0.6), (1024, 1.0), (5000, 1.7)])

@@ -2,10 +2,11 @@
 
 A graph is only ever built from one fixed example, and is compared there with the uncompiled block. So no unchecked
 graph runs, and a resumed run gets the kernels of an unbroken one, whatever sizes it meets first.
+
+To replace the `forward` of a layer inside a block, use a bound method: torch ties a graph to each `partial` object.
 """
 
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 Forward = Callable[..., Any]
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
+_MOST_BUILDS = 12  # a model whose blocks all differ would compile for many minutes
 _TRACING = {
     "recompile_limit": 256,  # torch counts the graphs of all models together
     "specialize_float": True,  # or a block's constants become inputs on the host, which a CUDA graph cannot take
@@ -49,7 +51,9 @@ class BlockCompiler:
         self._fallbacks = fallbacks
         self._examples: dict[nn.Module, Example] = {}
         self._is_recording = False
-        self._has_failed = False
+        self._builds = 0
+        self._said: set[str] = set()
+        self._failed: set[bool] = set()  # whether passes with a gradient, or those without, cannot be compiled
         self._given_up: set[tuple[nn.Module, bool]] = set()  # a block, and whether it records a gradient
 
     @contextmanager
@@ -65,26 +69,30 @@ class BlockCompiler:
         if self._is_recording:
             alike = (given[0] for given, _ in self._examples.values() if given[0].shape == args[0].shape)
             self._examples[block] = (next(alike, args[0]), *args[1:]), options  # one hidden state serves all
-        # torch would build a graph of its own for a single token.
-        if self._is_recording or self._has_failed or options["layout"].numel() == 1:
+        trains = torch.is_grad_enabled()
+        is_single = options["layout"].numel() == 1  # torch would build a graph of its own for that size
+        if self._is_recording or is_single or trains in self._failed:
             return forward(*args, **options)
 
         output = self._run_built(forward, args, options)
-        mode = block, torch.is_grad_enabled()
-        if output is None and mode not in self._given_up and self._build(block, forward):
-            output = self._run_built(forward, args, options)
-            if output is None:
-                self._given_up.add(mode)
-                self._fall_back("some passes give its blocks other arguments than a pass of text does", "in those")
+        if output is None and (block, trains) not in self._given_up:
+            if self._builds < _MOST_BUILDS:
+                self._build(block, forward)
+                output = None if trains in self._failed else self._run_built(forward, args, options)
+            if output is None and trains not in self._failed:
+                self._given_up.add((block, trains))
+                self._fall_back("Some passes run uncompiled", "their blocks or arguments differ from the rest")
         return forward(*args, **options) if output is None else output
 
     def _run_built(self, forward: Forward, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         with torch.compiler.set_stance("eager_on_recompile"):
             return self._compiled(forward, _like_any_block(args), options)
 
-    def _build(self, block: nn.Module, forward: Forward) -> bool:
-        """Compile the block as it is set up now, and return whether it then equals the uncompiled one."""
-        logger.info(f"Compiling a block for {'training' if torch.is_grad_enabled() else 'passes without a gradient'}.")
+    def _build(self, block: nn.Module, forward: Forward) -> None:
+        """Compile the block as it is set up now, and give up on such passes unless it equals the uncompiled one."""
+        passes = "Training" if torch.is_grad_enabled() else "Inference"
+        logger.info(f"Compiling a block for {passes.lower()}.")
+        self._builds += 1
         (hidden, *rest), options = self._examples[block]
         args = _like_any_block((hidden.detach(), *rest))
         is_rounded = torch.is_autocast_enabled(hidden.device.type)
@@ -100,15 +108,15 @@ class BlockCompiler:
                 compare(own[None], plain[None], 0.05 if is_rounded else 1e-3)
         except Exception as error:  # no compiler, or a block that cannot be traced as one graph
             reason = reason_for(error)
-            self._has_failed = True
+            self._failed.add(torch.is_grad_enabled())
             torch.compiler.reset()  # so that no other model takes the graph
-            self._fall_back(reason, "at all")
-        return not self._has_failed
+            self._fall_back(f"{passes} runs uncompiled", reason)
 
-    def _fall_back(self, reason: str, where: str) -> None:
-        if self._fallbacks.get("compiling") != reason:
-            warnings.warn(f"model.compile has no effect {where}, because {reason}.", stacklevel=1)
+    def _fall_back(self, outcome: str, reason: str) -> None:
         self._fallbacks["compiling"] = reason
+        if outcome not in self._said:
+            self._said.add(outcome)
+            logger.warning(f"{outcome}, and slower, because {reason}.")
 
 
 def _like_any_block(args: tuple[Any, ...]) -> tuple[Any, ...]:

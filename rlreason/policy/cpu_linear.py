@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def speed_up_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
         if _PREFER_ONEDNN and type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
 
 
 @contextmanager
@@ -47,8 +47,7 @@ def prepared_once(model: nn.Module, rearrange: bool = True) -> Iterator[None]:
             if rearrange and _fits_onednn(weight):
                 weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
             layer.prepared_weight = weight
-            # The same function each time, or a compiled step would be compiled again.
-            layer.forward = vars(layer).setdefault("prepared_forward", partial(_prepared_forward, layer))
+            layer.forward = MethodType(_prepared_forward, layer)
         yield
     finally:
         for layer, forward in originals.items():

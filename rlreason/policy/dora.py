@@ -5,7 +5,7 @@ finds the norm by way of an identity matrix as wide as the layer.
 """
 
 from collections.abc import Iterable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from rlreason.policy.loading import dequantised_weight
 def set_up_dora(layers: Iterable[Any], is_new: bool) -> None:
     for layer in filter(is_linear_dora, layers):
         for name, lengths in layer.lora_magnitude_vector.items():
-            lengths.forward = partial(_forward, layer)
+            lengths.forward = MethodType(_forward, layer)
             if is_new:  # peft rounds them to the base's dtype, so that training would not start from the base
                 lengths.weight.data = weight_norms(layer, name)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ def adapter_folded(
         for layers in siblings:
             joined = _JoinedAdapters(layers, dtype)
             for number, layer in enumerate(layers):
-                layer.forward = partial(joined.forward, number, layer.base_layer)
+                layer.joined = joined, number
+                layer.forward = MethodType(_joined_forward, layer)
+                undo.callback(delattr, layer, "joined")
                 undo.callback(delattr, layer, "forward")
         for layer in adapted_stacks(model):
             # The experts are most of a model, so a device has no room for a second copy. Subtracting would round them.
@@ -70,6 +73,11 @@ def _is_foldable(layer: Any) -> bool:
         return False
     is_plain = "default" in getattr(layer, "lora_A", ()) and layer.lora_B["default"].bias is None
     return is_plain and (is_linear_dora(layer) or "default" not in layer.lora_variant)
+
+
+def _joined_forward(layer: Any, inputs: Tensor) -> Tensor:
+    joined, number = layer.joined
+    return joined.forward(number, layer.base_layer, inputs)
 
 
 class _JoinedAdapters:

@@ -275,10 +275,7 @@ class Policy(nn.Module):
 
     def _prepare_compiling(self) -> None:
         """Give each block its example: a pass of a usual size, since that decides how the kernels share out work."""
-        if self.compiles and not self.route().packs:
-            self.compiles = False
-            self.fallbacks["compiling"] = "this model takes the plain path"
-        if self.compiles:
+        if self.compiles and self.route().packs:
             words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
             example = Branches(words, [words] * ((256 if self.device.type == "cpu" else 4096) // len(words)))
             self._blocks.compiler = BlockCompiler(self.fallbacks)
@@ -293,8 +290,6 @@ class Policy(nn.Module):
                 *others, last = (part for part in obstacles if obstacles[part] == reason)
                 parts = f"{', '.join(others)} and {last}" if others else last
                 yield f"'{self.source.name}' takes the slower, plain path for the {parts}{where}, because {reason}."
-        if "compiling" in self.fallbacks:
-            yield f"model.compile has no effect, because {self.fallbacks['compiling']}."
         if self.route().packs and not all(mixer.can_fork for mixer in self.mixers):
             yield (
                 f"'{self.source.name}' runs a prompt again for each completion in its recurrent layers, because in "

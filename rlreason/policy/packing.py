@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -31,7 +32,8 @@ class PackedTexts(Layout):
 
     def __init__(self, texts: Sequence[Text], kernels: Kernels, device: torch.device) -> None:
         self.texts = texts
-        self.indices = torch.cat([text.prefix_length + torch.arange(text.length) for text in texts]).to(device)
+        indices = np.concatenate([np.arange(text.length) + text.prefix_length for text in texts])
+        self.indices = torch.tensor(indices, device=device)
         self._kernels = kernels
         self._device = device
         self._attention: dict[Reach, Packed] = {}

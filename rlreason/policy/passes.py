@@ -82,16 +82,19 @@ def packed_outputs(route: Route, batch: Sequence[Branches], make_layout: Callabl
     predictors: list[int] = []
     positions = []
     for branches in batch:
-        positions.append(prompt_positions(model, branches))
-        start, prompt_end = int(positions[-1].max()) + 1, len(token_ids) + len(branches.prompt) - 1
+        own = prompt_positions(model, branches)
+        start = int(own.max()) + 1
+        prompt_end = len(token_ids) + len(branches.prompt) - 1
         token_ids += branches.prompt
         sampled += [False] * len(branches.prompt)
+        following: list[int] = []
         for completion in branches.completions:
             count = len(completion) - 1
             predictors += [prompt_end, *range(len(token_ids), len(token_ids) + count)]
             token_ids += completion[:-1]
             sampled += [True] * count
-            positions.append(torch.arange(start, start + count).expand(*positions[0].shape[:-1], -1))
+            following += range(start, start + count)
+        positions += [own, torch.tensor(following, dtype=torch.long).expand(*own.shape[:-1], -1)]
     texts = group_texts([(len(b.prompt), [len(c) - 1 for c in b.completions]) for b in batch])
     layout = make_layout(texts, route.kernels, model.device)
     with model_inputs(model, torch.tensor([token_ids]), torch.tensor([sampled]), batch[0]) as inputs:

@@ -61,7 +61,7 @@ class Trial:
             yield from (gradient[None] for gradient in by_sinks)
 
     def draw(self, kernels: Kernels, dtype: torch.dtype) -> Iterator[Tensor]:
-        logits = self._random(dtype)(8, self.vocabulary) * 4
+        logits = self._random(dtype)(8, self.vocabulary)  # flat enough for the noise to decide
         numbers = torch.arange(8, device=self.device)
         tokens, logprobs = kernels.draw(logits, 2**62 + numbers * 3**30, numbers * 1000, 0.7)
         yield tokens

@@ -214,7 +214,7 @@ def attend_pages(
         top, mass, out = _empty(QUERIES, VALUE_LANES)
         for tile in range(tl.maximum(chunk, first // TILE * TILE), tl.minimum(chunk + CHUNK, index + 1), TILE):
             matrix = tl.load(Table + row * width + tile // PAGE % width).to(tl.int64) * KEY_HEADS + key_head
-            places = tl.multiple_of(tile % PAGE, TILE) + tl.arange(0, TILE)
+            places = tile % PAGE.value // TILE * TILE + tl.arange(0, TILE)  # visibly aligned, for wide loads
             key_cells = key_lanes[:, None] * PAGE + places[None, :]
             keys = tl.load(Keys + matrix * (KEY_SIZE * PAGE) + key_cells, key_lanes[:, None] < KEY_SIZE, 0.0)
             value_cells = places[:, None] * VALUE_SIZE + value_lanes
