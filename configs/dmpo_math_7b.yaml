@@ -9,10 +9,8 @@ model:
   max_new_tokens: 8192
   minibatches_per_rollout: 4
   learning_rate: 1e-6
-  micro_batch_tokens: 16384
-  activation_checkpointing: true
   float32_head: true
-  sampler: {class_path: auto, init_args: {batch_size: 64}}  # the built-in sampler's cache for 128 would not fit
+  sampler: auto
   loss: {clip_high: 0.28, aggregation: token_mean}
   validation: {temperature: 0.6}
 data:

@@ -8,8 +8,6 @@ model:
   max_new_tokens: 4096
   learning_rate: 1e-6
   warmup_steps: 10
-  micro_batch_tokens: 16384
-  activation_checkpointing: true
   sampler: auto
   float32_head: true
   loss: {clip_high: 0.28}

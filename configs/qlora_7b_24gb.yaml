@@ -10,10 +10,8 @@ model:
   warmup_steps: 10
   group_size: 8
   max_new_tokens: 1024
-  micro_batch_tokens: 4096
-  activation_checkpointing: true
   float32_head: true
-  sampler: {class_path: auto, init_args: {batch_size: 64}}
+  sampler: auto
 data:
   train: {path: openai/gsm8k, subset: main}
   val: {path: openai/gsm8k, subset: main}

@@ -29,8 +29,10 @@ def check_sampling(group_size: int, temperature: float, resample_attempts: int) 
     check_counts(group_size=group_size)
 
 
-def check_counts(**counts: int) -> None:
+def check_counts(**counts: int | None) -> None:
     for setting, count in counts.items():
+        if count is None:
+            continue
         require(count > 0, f"model.{setting} must be at least 1, not {count}.")
         require(count <= _MOST or "tokens" in setting, f"model.{setting} must be at most {_MOST:,}, not {count:,}.")
 

@@ -1,6 +1,7 @@
 """Everything around the step that Lightning asks of a module: setting up, driving the optimiser, and checkpoints."""
 
 import gc
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -29,7 +30,7 @@ from rlreason.learn.objective import Objective
 from rlreason.learn.optimization import Optimization, check_weights
 from rlreason.learn.teacher import teacher_encoder
 from rlreason.learn.update import Learner
-from rlreason.memory.check import warn_of_memory
+from rlreason.memory.check import choose_cut
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.shape import check_adapter
@@ -43,6 +44,8 @@ from rlreason.runtime.precision import full_precision
 from rlreason.runtime.signals import Interrupted
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import Sampler, SamplingSettings
+
+logger = logging.getLogger(__name__)
 
 
 class Lifecycle(LightningModule):
@@ -62,11 +65,11 @@ class Lifecycle(LightningModule):
     rollout_lag: int
     minibatches_per_rollout: int
     passes_per_rollout: int
-    micro_batch_tokens: int
-    activation_checkpointing: bool
+    micro_batch_tokens: int | None
+    activation_checkpointing: bool | None
     _make_encoder: partial[PromptEncoder]
     fast_path: bool
-    compiles: bool
+    compiles: bool | None
     float32_head: bool
 
     def __init__(self) -> None:
@@ -116,7 +119,7 @@ class Lifecycle(LightningModule):
         self._max_prompt_tokens = min(filter(None, [room, data.max_prompt_tokens]), default=None)
         data.limit_prompts(self.encoder.count_tokens, room)
         self.scorer.prepare(data.sources)
-        warn_of_memory(self, self._needs_reference)
+        self._cut = choose_cut(self, self._needs_reference)
 
     @property
     def _needs_reference(self) -> bool:
@@ -134,9 +137,9 @@ class Lifecycle(LightningModule):
         advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
         with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
             if not hasattr(self, "policy"):  # a second fit or validate goes on with the same weights
-                self.policy = load(
-                    self.activation_checkpointing, keep_initial_adapter=needs_reference, compiles=self.compiles
-                )
+                compiles = strategy.root_device.type == "cuda" if self.compiles is None else self.compiles
+                self.policy = load(keep_initial_adapter=needs_reference, compiles=compiles)
+            self.policy.activation_checkpointing = self._cut.activation_checkpointing
             if needs_reference and not self.reference and not self.policy.adapter:
                 self.reference = load(frozen=True)
             if self._teacher_encoder and not self.teacher:
@@ -161,6 +164,8 @@ class Lifecycle(LightningModule):
     @cached_property
     def collector(self) -> Collector:
         """Made on first use, when a checkpoint's weights are in place."""
+        if self.policy.device.type == "cuda" and self.trainer.is_global_zero:
+            logger.info(f"Running in {self.trainer.precision}, with {self._cut}.")
         limit = self._max_prompt_tokens
         self.sampler.start(self.policy, limit and limit + self._max_new_tokens)
         check_range = self.trainer.state.fn == "fit" and self.advantage.needs_range
@@ -193,7 +198,7 @@ class Lifecycle(LightningModule):
             self._criterion,
             self._own_weights,
             self.sampling,
-            self.micro_batch_tokens,
+            self._cut,
             gap,
             seed=(self.seed, self.global_step),
         )
@@ -214,9 +219,9 @@ class Lifecycle(LightningModule):
         return self._pending or (self._supply.stored(self.global_step) if "_supply" in vars(self) else None)
 
     def _keep_logs_until(self, step: float) -> None:
-        for logger in self.trainer.loggers:
-            if isinstance(logger, FolderLog):
-                logger.go_on_from(step)
+        for log in self.trainer.loggers:
+            if isinstance(log, FolderLog):
+                log.go_on_from(step)
 
     def teardown(self, stage: str) -> None:
         self._pending = self._stored_pending()
@@ -306,6 +311,9 @@ class Lifecycle(LightningModule):
                 "The checkpoint holds weights alone, so a run cannot go on from it. Choose another, or give it to "
                 "`rlreason export` and train the result.",
             )
+            stored_cut = checkpoint[checkpoints.HEADER].get("cut", {})
+            self._cut.resume(stored_cut, self.micro_batch_tokens, self.activation_checkpointing)
+            self.policy.activation_checkpointing = self._cut.activation_checkpointing
             saved = checkpoint.get(checkpoints.OBJECTIVE, {})
             self._own_weights.load(saved.get("name"), saved.get("weights", {}))
             ahead = steps_ahead(self.trainer.datamodule, checkpoint)  # type: ignore[attr-defined]
@@ -326,5 +334,12 @@ class Lifecycle(LightningModule):
             strategy.setup_optimizers(self.trainer)
 
     def _header(self) -> dict[str, Any]:
-        run = {"optimizer": self.optimization.optimizer, "seed": self.seed}
-        return {"format": checkpoints.FORMAT, "files": 1, **self.policy.origin, **run}
+        return {
+            "format": checkpoints.FORMAT,
+            "files": 1,
+            **self.policy.origin,
+            "optimizer": self.optimization.optimizer,
+            "seed": self.seed,
+            "precision": self.trainer.precision,
+            "cut": self._cut.state_dict(),
+        }

@@ -71,10 +71,12 @@ class ReasoningModule(Lifecycle):
         optimizer_options: Further arguments for it, such as `betas`.
         weight_decay: For all the weights that train.
         max_grad_norm: The gradient is clipped to this norm.
-        micro_batch_tokens: The most tokens in one forward pass. It changes memory and speed, never the result.
-        activation_checkpointing: Save memory by recomputing each block for the backward pass.
+        micro_batch_tokens: The most tokens in one forward pass. It changes the result only by rounding. By default
+            2048 on a CPU, and on a GPU as many as its memory holds.
+        activation_checkpointing: Save memory by recomputing each block for the backward pass. By default, only on a
+            GPU that needs it.
         fast_path: False forces the plain passes, which a model that the fast ones do not fit takes by itself.
-        compile: Compile the built-in sampler's decoding step. It takes minutes, and pays where calls are the limit.
+        compile: Compile a decoder block for decoding and training, in about half a minute. By default, only on a GPU.
         float32_head: Under a bfloat16 precision, keep the logits in float32, in the sampler and in the trainer.
         lora: Train low-rank adapters instead of the model's weights.
         quantization: `nf4` holds the frozen weights in 4 bits: with `lora`, that is QLoRA.
@@ -123,10 +125,10 @@ class ReasoningModule(Lifecycle):
         optimizer_options: dict[str, Any] | None = None,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
-        micro_batch_tokens: int = 2048,
-        activation_checkpointing: bool = False,
+        micro_batch_tokens: int | None = None,
+        activation_checkpointing: bool | None = None,
         fast_path: bool = True,
-        compile: bool = False,
+        compile: bool | None = None,
         float32_head: bool = False,
         lora: LoRA | None = None,
         quantization: Literal["nf4"] | None = None,

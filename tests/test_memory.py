@@ -8,16 +8,13 @@ import pytest
 import tiny_models
 import torch
 from support import Run, fit, write_rows
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from rlreason import LoRA, RLReasonError
 from rlreason.commands.train import CLI
 from rlreason.memory.advice import shortage
-from rlreason.memory.check import plan_of
-from rlreason.memory.estimate import Rollouts, peak, vllm_needs, while_sampling, while_training
-from rlreason.policy.passes import Branches
+from rlreason.memory.check import fitted, plan_of
+from rlreason.memory.estimate import peak, vllm_needs, while_sampling, while_training
 from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.settings import shipped_configs
@@ -38,6 +35,7 @@ MODELS = {
 }
 RECIPES = {name: path.read_text() for name, path in shipped_configs().items() if "/Qwen" in path.read_text()}
 VLLM = {"batch_size": None, "gpu_memory_utilization": 0.4}
+LARGE_PASSES = ("--model.micro_batch_tokens=16384", "--model.activation_checkpointing=true")
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +88,13 @@ def test_a_recurrent_model_has_no_cache(tiny):
 
 
 def test_whole_weights_on_one_device(planned):
-    plan = planned("bnpo_math_1.5b", 48, reference=True)
+    plan = planned("bnpo_math_1.5b", 48, *LARGE_PASSES, reference=True)
     held = {"weights": 6.17, "the optimiser": 12.35, "the reference model": 6.17}
-    assert in_gb(while_training(plan)) == held | {"gradients": 6.17, "activations": 6.67}
+    # The blocks take 6.67 GB, and the head's 2**29 logits 3.22.
+    assert in_gb(while_training(plan)) == held | {"gradients": 6.17, "activations": 9.89, "weights in bfloat16": 2.62}
+    assert in_gb(while_training(replace(plan, on_gpus=False)))["activations"] == 6.67
+    assert in_gb(while_training(replace(plan, activation_checkpointing=False)))["weights in bfloat16"] == 2.62
+    assert "weights in bfloat16" not in while_training(replace(plan, precision="32-true"))
     # Validation has the larger cache: 128 x (3,072 + 1,024) tokens of 28,672 bytes.
     assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 3.09, "the sampler's cache": 15.03}
     # In training, 16 completions share a prompt: 128 x 3,072 + 8 x 1,024 tokens.
@@ -105,15 +107,15 @@ def test_ddp_holds_its_gradients_twice(planned):
 
 
 def test_fsdp_shards_all_but_the_weights_that_it_samples_with(planned):
-    plan = planned("bnpo_math_7b", 80, "--trainer.devices=8", reference=True)
+    plan = planned("bnpo_math_7b", 80, "--trainer.devices=8", *LARGE_PASSES, reference=True)
     held = {"weights": 3.81, "the optimiser": 7.62, "the reference model": 3.81}
-    assert in_gb(while_training(plan)) == held | {"gradients": 3.81, "activations": 14.98, "gathered weights": 12.45}
+    assert in_gb(while_training(plan)) == held | {"gradients": 3.81, "activations": 18.2, "gathered weights": 12.45}
     # A rank has 4 prompts, and so 64 completions for its 128 slots: 64 x 3,072 + 4 x 1,024 tokens of 57,344 bytes.
     assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 15.23, "the sampler's cache": 11.51}
 
 
 def test_qlora_needs_no_reference_and_no_second_copy(planned):
-    plan = planned("qlora_7b_24gb", 24, reference=True)
+    plan = planned("qlora_7b_24gb", 24, "--model.sampler.batch_size=64", reference=True)
     assert in_gb(while_sampling(plan)) == {"weights": 5.71, "the optimiser": 0.08, "the sampler's cache": 5.64}
 
 
@@ -145,15 +147,6 @@ def test_vllm_keeps_its_share_in_training_unless_it_sleeps(planned, sleep, in_tr
     assert in_gb(while_training(plan)).get("vLLM") == in_training
 
 
-def test_a_cuda_graph_keeps_the_samplers_tensors_in_training(planned):
-    plan = planned("bnpo_math_1.5b", 48, "--model.compile=true")
-    assert shortage(plan) is None  # on a CPU nothing is captured
-    captured = replace(plan, compile=True)
-    assert peak(captured) - sum(while_training(plan).values()) == pytest.approx(3.09e9 + 15.03e9, rel=1e-3)
-    assert shortage(captured).endswith(". Set model.compile false.")
-    assert "the sampler's cache" not in while_training(replace(captured, strategy="fsdp"))
-
-
 class Weighed(Run):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradient_bytes = sum(w.grad.nbytes for w in module.policy.trainable().values())
@@ -182,35 +175,25 @@ def test_the_estimate_equals_the_tensors_of_a_real_run(tiny, tmp_path, kind, pre
 
 
 @pytest.mark.parametrize(
-    ("precision", "options", "copied"),
+    ("gb", "given", "cut"),
     [
-        ("bf16-mixed", {}, 2 * 2 * (5 * 64 * 64 + 2 * 32 * 64)),  # two blocks' linear layers, in bfloat16
-        ("bf16-mixed", {"activation_checkpointing": True}, 0),
-        ("32-true", {}, 0),
+        (80, (None, None, None), (16384, False, 512)),
+        (48, (None, None, None), (4096, False, 128)),
+        (40, (None, None, None), (12288, True, 96)),
+        (48, (8192, None, None), (8192, True, 128)),
+        (48, (None, True, 7), (16384, True, 7)),
+        (40, (None, False, None), (4096, False, 96)),  # one completion with its prompt, which no cut can shorten
     ],
 )
-def test_activations_include_the_weights_that_autocast_keeps_for_the_backward_pass(
-    tiny, tmp_path, precision, options, copied
-):
-    run = fit(tiny(), tmp_path, trainer={"precision": precision}, **options)
-    module, trainer, copies = run.module, run.trainer, []
-    in_blocks = set(module.policy.model.get_decoder().layers.parameters())
+def test_a_gpu_gets_the_fastest_cut_that_it_holds(planned, gb, given, cut):
+    """27.3 GB are held, the head takes 3.2, and a token 2.35 MB or, with checkpointing, 0.41. A row takes 117 MB."""
+    plan = fitted(planned("bnpo_math_1.5b", gb), *given)
+    assert (plan.micro_batch_tokens, plan.activation_checkpointing, plan.batch_size) == cut
 
-    class Casts(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if function is torch.ops.aten._to_copy.default and args[0] in in_blocks:
-                copies.append((StorageWeakRef(result.untyped_storage()), result.nbytes))
-            return result
 
-    with Casts():
-        scores = module.policy([Branches([1, 2, 3], [[4, 5], [6]])])
-    assert scores.requires_grad
-    assert sum(size for storage, size in copies if not storage.expired()) == copied
-
-    plan = plan_of(module, trainer, trainer.datamodule, model_shape(module.source), 0, False, True)
-    no_tokens = replace(plan, prompt_tokens=0, training=Rollouts(1, 1, 0))
-    assert while_training(no_tokens)["activations"] == copied
+def test_a_completion_that_fits_only_with_checkpointing_gets_it(planned):
+    plan = fitted(planned("bnpo_math_1.5b", 48, "--model.max_new_tokens=7168"), None, None, None)
+    assert plan.activation_checkpointing
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -220,6 +203,7 @@ def test_each_gpu_recipe_fits_the_hardware_in_its_header_with_either_sampler(pla
     assert config.model.sampler.class_path.endswith("AutoSampler")
     assert config.trainer.devices == {"one": 1, "eight": "auto"}[count]
     plan = planned(recipe, int(gb), f"--trainer.devices={1 if count == 'one' else 8}")
+    plan = fitted(plan, None, None, None)
     assert max(peak(plan), peak(replace(plan, **VLLM))) < 0.9 * plan.capacity
     assert vllm_needs(plan) < 0.9 * 0.4 * plan.capacity
     assert shortage(plan) is shortage(replace(plan, **VLLM)) is None
@@ -231,58 +215,51 @@ def test_each_gpu_recipe_fits_the_hardware_in_its_header_with_either_sampler(pla
         (
             "dmpo_math_7b",
             80,
-            ["--trainer.devices=8", "--model.sampler.batch_size=128"],
+            ["--trainer.devices=8", "--model.sampler.batch_size=128", *LARGE_PASSES],
             "88.7 GB a device while it samples, and has 80.0 GB: 62.0 GB for the sampler's cache",
-            "model.sampler.batch_size 64",
+            "Lower model.sampler.batch_size",
         ),
         (
             "bnpo_math_1.5b",
             48,
-            ["--model.activation_checkpointing=false"],
+            ["--config=ddp", "--trainer.devices=2", "--model.micro_batch_tokens=16384"],
             "while it trains",
-            "model.activation_checkpointing true",
-        ),
-        (
-            "qlora_7b_24gb",
-            24,
-            ["--model.micro_batch_tokens=32768"],
-            "while it trains",
-            "model.micro_batch_tokens 16384",
+            "Lower model.micro_batch_tokens or set model.activation_checkpointing",
         ),
         (
             "bnpo_math_7b",
             80,
             ["--config=ddp", "--trainer.devices=8"],
             "while it trains",
-            "trainer.strategy fsdp; or model.lora.rank 16",
+            "Set trainer.strategy fsdp; or model.lora.rank 16",
         ),
         (
             "bnpo_math_7b",
             80,
             [],
             "60.9 GB for the optimiser",
-            "trainer.devices to 4 GPUs in all; or model.lora.rank 16",
-        ),
-        (
-            "bnpo_math_7b",
-            24,
-            ["--config=qlora", "--trainer.strategy=auto"],
-            "while it samples",
-            "model.sampler.batch_size 64",
+            "Set trainer.devices to 4 GPUs in all; or model.lora.rank 16",
         ),
         (
             "bnpo_math_7b",
             32,
             ["--config=vllm", "--trainer.devices=64", "--model.micro_batch_tokens=4096"],
             "vLLM needs an estimated 15.5 GB or more, and its share of the device is 12.8 GB",
-            "model.sampler.gpu_memory_utilization 0.85",
+            "Set model.sampler.gpu_memory_utilization 0.85",
         ),
     ],
 )
 def test_the_warning_names_the_cause_and_the_setting(planned, recipe, gb, options, cause, fix):
     message = shortage(planned(recipe, gb, *options))
     assert cause in message
-    assert message.endswith(f". Set {fix}.")
+    assert message.endswith(f". {fix}.")
+
+
+def test_one_gpu_is_not_warned_of_what_a_smaller_cut_mends(planned):
+    plan = planned("bnpo_math_1.5b", 48, "--model.micro_batch_tokens=16384", "--model.sampler.batch_size=512")
+    assert peak(plan) > plan.capacity
+    assert shortage(plan) is None
+    assert shortage(replace(plan, on_gpus=False))
 
 
 def test_a_run_warns_before_it_loads(real, tmp_path):

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rlreason.learn.batching import Piece, packed_cost, padded_cost, plan
 from rlreason.policy.model import Policy
-from rlreason.rollout import Group
+from rlreason.rollout import Group, completion_lengths
 from rlreason.runtime.distributed import is_sharded, rank, world_size
 
 Shares = list[list[list[Piece]]]  # for each rank, the pieces of each of its micro-batches
@@ -27,16 +28,36 @@ class MicroBatch:
         return [p.group for p in self.pieces for _ in p.members], [m for p in self.pieces for m in p.members]
 
 
-@dataclass(frozen=True)
+Scores = dict[MicroBatch, Tensor]
+
+
+@dataclass
 class MiniBatch:
     """The part of a rollout that one optimiser step learns from. Scores are `[N, T]`, padded to `T` tokens."""
 
     counted: Tensor  # [P, G], the completions in its loss and denominators, on all ranks
-    micro_batches: list[MicroBatch]  # this rank's share of those that have a gradient
-    split: list[MicroBatch]  # its parts of the groups that have a group loss and fit in no single micro-batch
-    old: dict[MicroBatch, Tensor]  # under the step's first weights; a rollout's first pass notes its own here
-    reference: dict[MicroBatch, Tensor]  # under the reference model, if the loss needs one
-    teacher: dict[MicroBatch, Tensor]  # under the objective's teacher, if it has one
+    selected: Tensor  # [P, G], those of them that have a gradient
+    with_loss: Tensor  # [P], the groups that have a group loss
+    token_budget: int = 0
+    micro_batches: list[MicroBatch] = field(default_factory=list)  # this rank's share of the selected
+    split: list[MicroBatch] = field(default_factory=list)  # its parts of the groups with a loss that fit in no one pass
+    old: Scores = field(default_factory=dict)  # under the step's first weights; a rollout's first pass notes its own
+    reference: Scores = field(default_factory=dict)  # under the reference model, if the loss needs one
+    teacher: Scores = field(default_factory=dict)  # under the objective's teacher, if it has one
+
+    def cut(self, policy: Policy, groups: Sequence[Group], token_budget: int) -> None:
+        """Make micro-batches for this budget. Scores are carried over, as the weights may have moved since."""
+        if self.token_budget and (self.token_budget == token_budget or not self.selected.any()):
+            return
+        self.token_budget = token_budget
+        self.micro_batches, self.split = share_out(policy, groups, self.selected, token_budget, self.with_loss)
+        for scores in filter(None, (self.old, self.reference, self.teacher)):
+            lengths = completion_lengths(groups).tolist()
+            rows = {(p, g): row for batch in scores for p, g, row in zip(*batch.rows, scores[batch], strict=True)}
+            scores.clear()
+            for batch in self.micro_batches:
+                own = [rows[p, g][: lengths[p][g]] for p, g in zip(*batch.rows, strict=True)]
+                scores[batch] = pad_sequence(own, batch_first=True)
 
 
 def share_out(

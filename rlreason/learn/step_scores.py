@@ -25,8 +25,9 @@ class StepScores:
     is_on_policy: bool  # the present weights drew the samples, so `sampler` is `current` but for rounding
     generator: torch.Generator  # seeded by the run's seed, the step and the update
 
-    def __init__(self, passes: Passes, minibatch: MiniBatch, token_budget: int, is_on_policy: bool, seed: str) -> None:
-        self._passes, self._minibatch, self._token_budget = passes, minibatch, token_budget
+    def __init__(self, passes: Passes, minibatch: MiniBatch, is_on_policy: bool, seed: str) -> None:
+        self._passes = passes
+        self._minibatch = minibatch
         self._places = minibatch.counted.flatten().cumsum(0).view_as(minibatch.counted) - 1
         lengths = completion_lengths(passes.groups)[minibatch.counted]
         self.mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -60,7 +61,7 @@ class StepScores:
     @cached_property
     def _measured(self) -> Tensor:
         passes = self._passes
-        batches, _ = share_out(passes.policy, passes.groups, self._minibatch.counted, self._token_budget)
+        batches, _ = share_out(passes.policy, passes.groups, self._minibatch.counted, self._minibatch.token_budget)
         return self._whole(((batch, passes.current_and_entropy(batch)) for batch in batches), 2)
 
     def _whole(self, parts: Iterable[tuple[MicroBatch, Tensor]], *depth: int) -> Tensor:

@@ -12,6 +12,7 @@ from rlreason.advantage import AdvantageCallback
 from rlreason.errors import SamplerError
 from rlreason.functional import aggregation_weights
 from rlreason.learn.criterion import Criterion
+from rlreason.learn.cut import Cut
 from rlreason.learn.figures import Totals
 from rlreason.learn.minibatches import MicroBatch, MiniBatch, share_out
 from rlreason.learn.network import OwnWeights
@@ -32,18 +33,21 @@ class Learner:
     criterion: Criterion
     own_weights: OwnWeights
     sampling: SamplingSettings
-    token_budget: int
+    cut: Cut
     max_logprob_gap: float
     seed: tuple[int, int]  # the run's, and the step
 
     def minibatches(self, rollout: Rollout, count: int) -> list[MiniBatch]:
         """Cut the rollout by groups, and score what must be scored before the weights move."""
-        criterion = self.criterion
-        usable = ~rollout.truncated if criterion.loss.mask_truncated else torch.ones_like(rollout.truncated)
+        usable = ~rollout.truncated if self.criterion.loss.mask_truncated else torch.ones_like(rollout.truncated)
         if not usable.any():
             warnings.warn(
                 "All of a step's completions were cut off and masked. Raise model.max_new_tokens.", stacklevel=1
             )
+        return self.cut.run(partial(self._minibatches, rollout, usable, count), self.policy, rollout.groups)
+
+    def _minibatches(self, rollout: Rollout, usable: Tensor, count: int) -> list[MiniBatch]:
+        criterion = self.criterion
         passes = self._passes(rollout.groups)
         minibatches: list[MiniBatch] = []
         for groups in torch.arange(len(usable)).tensor_split(count):
@@ -51,12 +55,14 @@ class Learner:
             with_loss = self.advantage.groups_with_loss(rollout.rewards.among(counted))
             learns = (rollout.advantages != 0) & self.advantage.uses_policy_loss | with_loss[:, None]
             learns |= criterion.needs_zero_advantages
-            batches, split = share_out(self.policy, rollout.groups, counted & learns, self.token_budget, with_loss)
+            minibatch = MiniBatch(counted, counted & learns, with_loss)
+            minibatch.cut(self.policy, rollout.groups, self.cut.micro_batch_tokens)
+            batches = minibatch.micro_batches
             # The first optimiser step's own forward pass gives its old log-probabilities.
-            old = {batch: passes.current(batch) for batch in batches if minibatches}
-            reference = {batch: passes.reference(batch) for batch in batches if criterion.needs_reference}
-            teacher = {batch: passes.teacher(batch) for batch in batches if self.teacher}
-            minibatches.append(MiniBatch(counted, batches, split, old, reference, teacher))
+            minibatch.old = {batch: passes.current(batch) for batch in batches if minibatches}
+            minibatch.reference = {batch: passes.reference(batch) for batch in batches if criterion.needs_reference}
+            minibatch.teacher = {batch: passes.teacher(batch) for batch in batches if self.teacher}
+            minibatches.append(minibatch)
         return minibatches
 
     def accumulate(
@@ -66,8 +72,16 @@ class Learner:
 
         `backward` is told which loss is this rank's last.
         """
-        with self.own_weights.learning():
-            return self._accumulate(rollout, minibatch, backward, update)
+
+        def attempt() -> dict[str, float]:
+            self.policy.zero_grad()  # an attempt that ran out of memory has left part of a gradient
+            if update == 1:
+                minibatch.old.clear()  # and part of these
+            minibatch.cut(self.policy, rollout.groups, self.cut.micro_batch_tokens)
+            with self.own_weights.learning():
+                return self._accumulate(rollout, minibatch, backward, update)
+
+        return self.cut.run(attempt, self.policy, rollout.groups, with_gradient=True)
 
     def _accumulate(
         self, rollout: Rollout, minibatch: MiniBatch, backward: Callable[[Tensor, bool], None], update: int
@@ -116,25 +130,30 @@ class Learner:
         """A function from a micro-batch and its mask to its part of the objective's step-wide statistics."""
         if not (self.criterion.prepares and minibatch.counted.any()):
             return lambda batch, mask: {}
-        step = StepScores(passes, minibatch, self.token_budget, update == 1 and not lag, seed=f"{self.seed} {update}")
+        step = StepScores(passes, minibatch, update == 1 and not lag, seed=f"{self.seed} {update}")
         return partial(step._share, self.criterion.objective.prepare(step, advantages[minibatch.counted]))
 
     def completion_kl(self, groups: Sequence[Group]) -> Tensor:
         """`[P, G]`: each completion's log(policy / reference), summed over its tokens."""
         passes = self._passes(groups)
-        batches, _ = share_out(self.policy, groups, completion_lengths(groups) > 0, self.token_budget)
-        return self._sums(groups, batches, lambda batch: passes.current(batch) - passes.reference(batch))
+        return self._sums_of_all(groups, lambda batch: passes.current(batch) - passes.reference(batch))
 
     def check_sampler(self, groups: Sequence[Group]) -> dict[str, float]:
         """Refuse groups that the present weights have not drawn."""
-        passes, lengths = self._passes(groups), completion_lengths(groups)
-        batches, _ = share_out(self.policy, groups, lengths > 0, self.token_budget)
-        gaps = self._sums(groups, batches, lambda batch: (passes.current(batch) - passes.sampler(batch)).abs())
-        return self._gap(gaps.sum().item(), lengths.sum().item())
+        passes = self._passes(groups)
+        gaps = self._sums_of_all(groups, lambda batch: (passes.current(batch) - passes.sampler(batch)).abs())
+        return self._gap(gaps.sum().item(), completion_lengths(groups).sum().item())
 
     def _passes(self, groups: Sequence[Group]) -> Passes:
         needs = self.criterion.needs_entropy, self.criterion.objective.needs_prompt_state
         return Passes(self.policy, self.reference, self.teacher, groups, self.sampling.temperature, *needs)
+
+    def _sums_of_all(self, groups: Sequence[Group], score: Callable[[MicroBatch], Tensor]) -> Tensor:
+        def attempt() -> Tensor:
+            batches, _ = share_out(self.policy, groups, completion_lengths(groups) > 0, self.cut.micro_batch_tokens)
+            return self._sums(groups, batches, score)
+
+        return self.cut.run(attempt, self.policy, groups)
 
     def _sums(
         self, groups: Sequence[Group], batches: list[MicroBatch], score: Callable[[MicroBatch], Tensor]

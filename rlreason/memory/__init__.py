@@ -1,1 +1,1 @@
-"""Estimating a run's memory before the model loads, and warning if its devices are too small."""
+"""Estimating a run's memory before the model loads, to choose its cut and to warn if no cut fits."""

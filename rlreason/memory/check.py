@@ -1,61 +1,96 @@
-"""Reading a run's plan from its settings, and warning if it does not fit the device."""
+"""Reading a run's plan from its settings, and fitting its cut to the device."""
 
 import logging
 import os
 import warnings
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from rlreason.data.module import CHUNK
+from rlreason.learn.cut import Cut
 from rlreason.learn.network import new_network
 from rlreason.learn.optimization import Optimization
 from rlreason.memory.advice import shortage
-from rlreason.memory.estimate import Plan, Rollouts
+from rlreason.memory.estimate import Plan, Rollouts, while_sampling, while_training
 from rlreason.policy.shape import ModelShape, model_shape, shape_if_countable
 from rlreason.policy.source import ModelSource
+from rlreason.runtime.distributed import gather
 from rlreason.runtime.strategy import FSDP2Strategy
-from rlreason.sampling import BuiltinSampler, VLLMSampler
+from rlreason.sampling import BuiltinSampler, Sampler, VLLMSampler
 from rlreason.sampling.auto import expected_sampler
 
 logger = logging.getLogger(__name__)
 
 _USUAL_PROMPT_TOKENS = 512  # where `data.max_prompt_tokens` is unset
+_CPU_TOKENS = 2048
+_CPU_ROWS = 128
+_GPU_TOKENS = (16384, 12288, 8192, 6144, 4096, 2048, 1024, 512)
+_GPU_ROWS = (512, 384, 256, 192, 128, 96, 64, 48, 32, 16, 8, 4, 2, 1)
+_BUSY_TOKENS = 4096  # smaller passes cost a GPU more time than activation checkpointing does
 
 
-def warn_of_memory(module: Any, needs_reference: bool) -> None:
-    """`module` is a `ReasoningModule` in its `setup`."""
+def choose_cut(module: Any, needs_reference: bool) -> Cut:
+    """Fill in the cut's unset settings, and warn if the run will not fit. `module` is in its `setup`, on all ranks."""
     trainer = module.trainer
-    if not trainer.is_global_zero or not (capacity := device_bytes(trainer)):
-        return
+    sampler = _sampler(module, trainer)
+    builtin = sampler if isinstance(sampler, BuiltinSampler) else None
+    can_retry = isinstance(trainer.strategy, SingleDeviceStrategy)
+    capacity = min(gather(lambda: device_bytes(trainer)))
     try:
         shape = model_shape(module.source)
     except Exception as error:  # a model that cannot be counted may still train, and loading says why if it cannot
         logger.info(f"The memory of '{module.source.name}' cannot be estimated ({type(error).__name__}).")
-        return
+        return Cut(module.micro_batch_tokens or _CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
     plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trainer.state.fn == "fit")
-    if message := shortage(plan):
+    if plan.on_gpus:
+        rows = builtin.batch_size if builtin else None
+        plan = fitted(plan, module.micro_batch_tokens, module.activation_checkpointing, rows)
+    message = shortage(plan)
+    if message and trainer.is_global_zero:
         warnings.warn(message, stacklevel=1)
+    if builtin and plan.batch_size:
+        builtin.rows = plan.batch_size
+    return Cut(plan.micro_batch_tokens, plan.activation_checkpointing, builtin, can_retry)
 
 
-def device_bytes(trainer: Trainer) -> int | None:
+def fitted(plan: Plan, tokens: int | None, checkpointing: bool | None, rows: int | None) -> Plan:
+    """The plan with the fastest cut that its GPU holds. A setting that is not None is kept."""
+
+    def trains(tokens: int, checkpointing: bool) -> bool:
+        trial = replace(plan, micro_batch_tokens=tokens, activation_checkpointing=checkpointing)
+        return sum(while_training(trial).values()) <= plan.room
+
+    def samples(rows: int) -> bool:
+        return sum(while_sampling(replace(plan, batch_size=rows)).values()) <= plan.room
+
+    if checkpointing is None:
+        checkpointing = not trains(tokens or _BUSY_TOKENS, False)
+    if tokens is None:
+        longest = plan.prompt_tokens + (plan.training.max_new_tokens if plan.training else 0)  # less saves nothing
+        tokens = next((n for n in _GPU_TOKENS if n <= longest or trains(n, checkpointing)), _GPU_TOKENS[-1])
+    if rows is None and plan.batch_size:
+        rows = next(filter(samples, _GPU_ROWS), _GPU_ROWS[-1])
+    return replace(plan, micro_batch_tokens=tokens, activation_checkpointing=checkpointing, batch_size=rows)
+
+
+def device_bytes(trainer: Trainer) -> int:
+    """The total memory. What is free varies from run to run, and the cut must not."""
     device = trainer.strategy.root_device
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // trainer.num_devices
-    return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // trainer.num_devices
 
 
 def plan_of(
     module: Any, trainer: Trainer, data: Any, shape: ModelShape, capacity: int, needs_reference: bool, trains: bool
 ) -> Plan:
+    """The plan of the run's settings, with a CPU's cut where they leave that unset."""
     strategy, source, sampling, validation = trainer.strategy, module.source, module.sampling, module.validation
-    dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
-    sampler = expected_sampler(module.sampler, source, strategy.root_device, dtype)
-    on_gpus = strategy.root_device.type == "cuda"
+    sampler = _sampler(module, trainer)
     held_out = min(max(map(len, data.val_sets.values()), default=0), CHUNK)
     teacher = module.objective.teacher if trains else None
     teacher = teacher and ModelSource(str(teacher), trust_remote_code=source.trust_remote_code)
@@ -70,19 +105,24 @@ def plan_of(
         nf4=bool(source.quantization),
         reference=needs_reference,
         optimizer_state=_optimizer_state(module.optimization),
-        micro_batch_tokens=module.micro_batch_tokens,
-        activation_checkpointing=module.activation_checkpointing,
+        micro_batch_tokens=module.micro_batch_tokens or _CPU_TOKENS,
+        activation_checkpointing=bool(module.activation_checkpointing),
         prompt_tokens=data.max_prompt_tokens or _USUAL_PROMPT_TOKENS,
         training=Rollouts(data.prompts_per_step, sampling.count, sampling.max_new_tokens) if trains else None,
         validation=Rollouts(held_out, validation.count, validation.max_new_tokens) if held_out or not trains else None,
-        batch_size=sampler.rows if isinstance(sampler, BuiltinSampler) else None,
-        compile=module.compiles and isinstance(sampler, BuiltinSampler) and on_gpus,
+        batch_size=(sampler.batch_size or _CPU_ROWS) if isinstance(sampler, BuiltinSampler) else None,
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
-        on_gpus=on_gpus,
+        on_gpus=strategy.root_device.type == "cuda",
         teacher=shape_if_countable(teacher) if teacher else None,
         objective_weights=sum(weight.numel() for weight in own_weights),
+        vocabulary=source.config.get_text_config().vocab_size,
     )
+
+
+def _sampler(module: Any, trainer: Trainer) -> Sampler:
+    dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
+    return expected_sampler(module.sampler, module.source, trainer.strategy.root_device, dtype)
 
 
 def _strategy_name(strategy: Strategy) -> Literal["single", "ddp", "fsdp"]:

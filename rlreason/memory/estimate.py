@@ -7,6 +7,9 @@ from typing import Literal
 from rlreason.policy.attention import Reach
 from rlreason.policy.shape import NF4_BYTES, ModelShape
 
+_HEADROOM = 0.9  # the share of a device to plan for, which leaves room for the overheads
+_HEAD_LOGITS = 2**29  # the most that the head holds at once on a GPU
+
 
 @dataclass(frozen=True)
 class Rollouts:
@@ -36,12 +39,16 @@ class Plan:
     training: Rollouts | None  # None if the run only validates
     validation: Rollouts | None
     batch_size: int | None = None  # of the built-in sampler
-    compile: bool = False  # whether the built-in sampler is compiled for CUDA
     gpu_memory_utilization: float | None = None  # of a vLLM engine on the same device
     sleep: bool = True
     on_gpus: bool = True
     teacher: ModelShape | None = None
     objective_weights: int = 0
+    vocabulary: int = 0
+
+    @property
+    def room(self) -> float:
+        return _HEADROOM * self.capacity
 
     @property
     def rollouts(self) -> list[Rollouts]:
@@ -82,8 +89,9 @@ def while_training(plan: Plan) -> dict[str, float]:
         if teacher := plan.teacher:  # it runs before the policy, so only the larger of the two counts
             gathered = (teacher.outside_blocks + 2 * teacher.block) * plan.compute_bytes
             parts["gathered weights"] = max(parts["gathered weights"], gathered)
-    is_captured = plan.compile and plan.strategy != "fsdp"  # a CUDA graph needs its tensors to stay where they are
-    return parts | _sampler(plan) if is_captured or not plan.sleep else parts
+    elif plan.stored_bytes != plan.compute_bytes:
+        parts["weights in bfloat16"] = plan.shape.linear * plan.compute_bytes
+    return parts if plan.sleep else parts | _sampler(plan)
 
 
 def while_sampling(plan: Plan) -> dict[str, float]:
@@ -144,11 +152,11 @@ def _activations(plan: Plan, rollouts: Rollouts) -> float:
     shape = plan.shape
     own = ceil(rollouts.prompts / plan.ranks) * (plan.prompt_tokens + rollouts.count * rollouts.max_new_tokens)
     tokens = max(min(plan.micro_batch_tokens, own), plan.prompt_tokens + rollouts.max_new_tokens)
+    logits = 6 * min(tokens * plan.vocabulary, _HEAD_LOGITS) if plan.on_gpus else 0
     block = (8 * shape.width + 3 * shape.mlp_width) * plan.compute_bytes
     if plan.activation_checkpointing:  # each block's input, and one block with its gradients and temporaries
-        return tokens * (shape.layers * shape.width * plan.stored_bytes + 3 * block)
-    casts = plan.stored_bytes != plan.compute_bytes and plan.strategy != "fsdp"  # kept for the backward pass
-    return tokens * (shape.layers + 2) * block + casts * shape.linear * plan.compute_bytes
+        return logits + tokens * (shape.layers * shape.width * plan.stored_bytes + 3 * block)
+    return logits + tokens * (shape.layers + 2) * block
 
 
 def _cache_bytes(plan: Plan, rollouts: Rollouts, batch_size: int) -> int:

@@ -27,13 +27,17 @@ class AutoSampler(Sampler):
     """Samples with vLLM on a GPU, if it is installed and supports the run, and otherwise with the built-in sampler.
 
     Args:
-        batch_size: For the built-in sampler: the most completions that one device decodes at once.
+        batch_size: For the built-in sampler: the most completions that one device decodes at once. By default, as
+            many as its memory holds.
         gpu_memory_utilization: For vLLM: the share of a GPU's memory that it takes for its weights and cache.
         engine_options: For vLLM: further arguments for `vllm.LLM`.
     """
 
     def __init__(
-        self, batch_size: int = 128, gpu_memory_utilization: float = 0.4, engine_options: dict[str, Any] | None = None
+        self,
+        batch_size: int | None = None,
+        gpu_memory_utilization: float = 0.4,
+        engine_options: dict[str, Any] | None = None,
     ) -> None:
         self._builtin = BuiltinSampler(batch_size)
         self._vllm = VLLMSampler(gpu_memory_utilization, engine_options=engine_options)

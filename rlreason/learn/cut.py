@@ -1,0 +1,74 @@
+"""How much of a step runs at once. Another cut changes a step only by rounding."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rlreason.errors import is_out_of_memory
+from rlreason.policy.model import Policy
+from rlreason.rollout import Group
+from rlreason.sampling import BuiltinSampler
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass
+class Cut:
+    """The values in effect. The sampler keeps its own `rows`, and lowers them itself."""
+
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    sampler: BuiltinSampler | None
+    can_retry: bool  # DDP and FSDP cannot repeat a pass that failed
+
+    def __str__(self) -> str:
+        checkpointing = str(self.activation_checkpointing).lower()
+        text = f"model.micro_batch_tokens {self.micro_batch_tokens}, model.activation_checkpointing {checkpointing}"
+        return f"{text}, model.sampler.batch_size {self.sampler.rows}" if self.sampler else text
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "activation_checkpointing": self.activation_checkpointing,
+            "rows": self.sampler.rows if self.sampler else None,
+        }
+
+    def resume(self, stored: dict[str, Any], micro_batch_tokens: int | None, checkpointing: bool | None) -> None:
+        """Take each stored value that needs less memory, where the run's own setting is None."""
+        if micro_batch_tokens is None and "micro_batch_tokens" in stored:
+            self.micro_batch_tokens = min(self.micro_batch_tokens, stored["micro_batch_tokens"])
+        if checkpointing is None and stored.get("activation_checkpointing"):
+            self.activation_checkpointing = True
+        if self.sampler and self.sampler.batch_size is None and stored.get("rows"):
+            self.sampler.rows = min(self.sampler.rows, stored["rows"])
+
+    def run(self, work: Callable[[], T], policy: Policy, groups: Sequence[Group], with_gradient: bool = False) -> T:
+        """Run passes over the groups. Each time they run out of memory, cut smaller and call `work` again."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not (self.can_retry and is_out_of_memory(error) and self._shrink(groups, with_gradient)):
+                    raise
+                error.__traceback__ = None  # its frames hold the failed pass's tensors
+            gc.collect()
+            policy.activation_checkpointing = self.activation_checkpointing
+            logger.warning(f"Out of memory while training. Going on with {self}.")
+
+    def _shrink(self, groups: Sequence[Group], with_gradient: bool) -> bool:
+        """Halve the tokens down to the longest completion, then turn on checkpointing. False if neither can help."""
+        prompts = [len(group.prompt.token_ids) for group in groups]
+        sizes = [[outline.size for outline in group.outlines] for group in groups]
+        longest = max(prompt + max(own) for prompt, own in zip(prompts, sizes, strict=True))
+        if self.micro_batch_tokens > longest:
+            in_use = min(self.micro_batch_tokens, sum(prompts) + sum(map(sum, sizes)))
+            self.micro_batch_tokens = max(in_use // 2, longest)
+            return True
+        if with_gradient and not self.activation_checkpointing:
+            self.activation_checkpointing = True
+            return True
+        return False
