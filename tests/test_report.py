@@ -63,7 +63,9 @@ def test_the_interval_is_students():
 def test_seeds_are_grouped_despite_settings_without_effect(tmp_path):
     for name, size in [("a", 10), ("b", 20)]:
         trainer = {"default_root_dir": name, "devices": size, "max_steps": size, "val_check_interval": size}
+        trainer["precision"] = {"a": None, "b": "32-true"}[name]
         model = {"micro_batch_tokens": size, "compile": size > 10, "schedule": "constant"}
+        model["sampler"] = {"class_path": "builtin", "init_args": {"batch_size": size}}
         make_run(tmp_path / "x" / name, advantage=BNPO, trainer=trainer, model=model, checkpoints={"keep": size})
     assert names(tmp_path) == {"bnpo": ["a", "b"]}
 

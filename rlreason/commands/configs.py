@@ -13,10 +13,19 @@ from lightning.pytorch import Callback, Trainer
 
 from rlreason.callbacks.trackers import log_settings
 from rlreason.errors import RLReasonError, writing
+from rlreason.policy.source import ModelSource
+from rlreason.runtime.checkpoint import read_header
 from rlreason.runtime.folder import replacing, run_folder
 from rlreason.settings import flattened, read_config
 
 _FREE_TO_CHANGE = {f"trainer.{name}" for name in ("max_steps", "max_epochs", "max_time", "default_root_dir")}
+_DERIVED = {  # where these are null, the run chooses them
+    "model.micro_batch_tokens",
+    "model.activation_checkpointing",
+    "model.compile",
+    "model.sampler.batch_size",
+    "trainer.precision",
+}
 
 
 def with_configs_read(options: list[str]) -> list[str]:
@@ -37,6 +46,21 @@ def _read(name: str, wants_last: bool) -> dict[str, Any]:
     if wants_last and is_a_runs and saved and run_folder(str(saved)).resolve() != file.parent.resolve():
         config["trainer"]["default_root_dir"] = str(file.parent)
     return config
+
+
+def stored_precision(checkpoint: Path) -> str:
+    """The precision that a checkpoint was trained in. An older header has only the dtype of the weights."""
+    header = read_header(checkpoint)
+    if "precision" in header:
+        return header["precision"]
+    if header["dtype"] == "bfloat16":
+        return "bf16-mixed" if ModelSource.from_dict(header["source"]).has_adapter else "bf16-true"
+    # Whole weights are float32 under bf16-mixed too, so only the run's settings tell the two apart.
+    with suppress(RLReasonError):
+        settings = dict(flattened(read_config(str(checkpoint.resolve().parent.parent / "config.yaml"))))
+        if settings.get("trainer.precision") in ("bf16", "bf16-mixed"):
+            return "bf16-mixed"
+    return "32-true"
 
 
 class SaveConfig(Callback):
@@ -69,5 +93,7 @@ class SaveConfig(Callback):
     def _changed_from(self, file: Path) -> list[str]:
         with suppress(RLReasonError):  # a run may branch off into an empty folder
             then, now = dict(flattened(read_config(str(file)))), flattened(get_loader("yaml")(self.text))
-            return [key for key, value in now if then.get(key, value) != value and key not in _FREE_TO_CHANGE]
+            then["trainer.precision"] = then.get("trainer.precision") or "32-true"  # older runs left it null
+            given = [(key, value) for key, value in now if value is not None or key not in _DERIVED]
+            return [key for key, value in given if then.get(key, value) != value and key not in _FREE_TO_CHANGE]
         return []

@@ -10,6 +10,7 @@ from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.probe import PARTS
 from rlreason.policy.source import ModelSource
+from rlreason.runtime.precision import default_precision
 
 
 def probe(options: list[str]) -> None:
@@ -20,7 +21,7 @@ def probe(options: list[str]) -> None:
     parser.add_argument("--model.quantization", type=Literal["nf4"] | None, help="as in fit")
     parser.add_argument("--model.trust_remote_code", type=bool, default=False, help="as in fit")
     parser.add_argument(
-        "--trainer.precision", type=Literal["32-true", "bf16-mixed", "bf16-true"], default="32-true", help="as in fit"
+        "--trainer.precision", type=Literal["32-true", "bf16-mixed", "bf16-true"] | None, help="as in fit"
     )
     settings = parser.parse_args(options)
     given = {name: value for name, value in vars(settings.model).items() if value}
@@ -28,7 +29,7 @@ def probe(options: list[str]) -> None:
     source.check()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with out_of_memory_advice("loading", "the precision with --trainer.precision bf16-true, or set model.quantization"):
-        policy = Policy(PromptEncoder(source), device, settings.trainer.precision, frozen=True)
+        policy = Policy(PromptEncoder(source), device, settings.trainer.precision or default_precision(), frozen=True)
     for obstacles, where in zip(policy.obstacles, ("", " with images"), strict=False):
         for part in PARTS:
             print(f"{part}{where}: " + (f"plain, because {obstacles[part]}" if part in obstacles else "fast"))

@@ -18,10 +18,12 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
-from rlreason.commands.configs import SaveConfig, with_configs_read
+from rlreason.commands.configs import SaveConfig, stored_precision, with_configs_read
 from rlreason.commands.parsing import OneLineErrors, reason_behind
 from rlreason.data.curriculum import Curriculum
 from rlreason.data.module import ProblemData
@@ -34,6 +36,7 @@ from rlreason.runtime.checkpoint import find_checkpoint, newest_checkpoint, read
 from rlreason.runtime.folder import locked, run_folder
 from rlreason.runtime.guard import StoppedWhenDone
 from rlreason.runtime.loop import check_flags
+from rlreason.runtime.precision import default_precision
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import SAMPLERS, Sampler
 
@@ -164,6 +167,7 @@ class CLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         parts, settings = self.config_init, dict(self.config_init.trainer)
+        settings["precision"] = self.config.trainer.precision = settings["precision"] or self._precision(settings)
         given = settings["callbacks"] or []
         given = given if isinstance(given, list) else [given]
         ours: list[Callback] = [parts.evaluation]
@@ -191,6 +195,17 @@ class CLI(LightningCLI):
             raise RLReasonError(f"The Trainer refuses its settings: {error}") from error
         check_flags(trainer)
         return trainer
+
+    def _precision(self, settings: dict[str, Any]) -> str | None:
+        """What an unset `trainer.precision` stands for: a plugin's, the checkpoint's, or the device's."""
+        plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
+        if any(isinstance(plugin, Precision) for plugin in plugins):
+            return None
+        if self.checkpoint:
+            return stored_precision(self.checkpoint)
+        with suppress(MisconfigurationException, TypeError, ValueError):  # the Trainer will refuse these devices
+            return default_precision(settings["accelerator"], settings["devices"])
+        return None
 
     def _loggers(self, given: Any) -> Any:
         if given in (None, True):

@@ -11,6 +11,7 @@ from rlreason.report.runs import Groups, Run
 _NO_EFFECT = re.compile(
     r"(seed_everything|ckpt_path|checkpoints|samples|final_model)\b"
     r"|model\.(micro_batch_tokens|activation_checkpointing|fast_path|compile|max_logprob_gap|trust_remote_code)$"
+    r"|model\.sampler\.batch_size$"
     r"|trainer\.(?!precision|callbacks|plugins|max_steps|limit_train_batches|limit_val_batches)"
 )
 
@@ -43,7 +44,10 @@ def _effective(run: Run) -> dict[str, str]:
     # At a constant learning rate, a short run is the beginning of a long one.
     ignored = ["trainer.max_steps"] if run.settings.get("model.schedule") == "constant" else []
     kept = (key for key in run.settings if not _NO_EFFECT.match(key) and key not in ignored)
-    return {printable(key): printable(_text(run.settings[key])) for key in kept}
+    settings = {printable(key): printable(_text(run.settings[key])) for key in kept}
+    if settings.get("trainer.precision") == "null":  # as older runs left it
+        settings["trainer.precision"] = "32-true"
+    return settings
 
 
 def _text(value: object) -> str:
