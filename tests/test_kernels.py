@@ -166,7 +166,7 @@ def test_logits_that_are_not_finite_give_a_token_that_exists_and_a_score_that_te
     ids=["two-slices", "entropy", "scale-and-cap"],
 )
 def test_the_head_and_its_gradients_equal_a_plain_softmax(monkeypatch, form, tokens, vocabulary, options):
-    monkeypatch.setattr(gpu_head, "_MOST_LOGITS", 1)
+    monkeypatch.setattr(gpu_head, "MOST_LOGITS", 1)
     leaves = [torch.randn(shape).to(DEVICE).requires_grad_() for shape in ((tokens, 8), (vocabulary, 8), (vocabulary,))]
     targets = torch.randint(vocabulary, (tokens,)).to(DEVICE)
     logits = torch.nn.functional.linear(*leaves).double() * options.scale

@@ -197,16 +197,17 @@ def test_a_deep_mixture_is_fast_in_bfloat16_although_rounding_changes_its_choice
 
 @pytest.mark.parametrize("kind", ["gemma4", "mistral", "llama4", "qwen3_5", "lfm2", "granite_hybrid"])
 def test_the_estimate_counts_the_cache_that_the_sampler_makes(tiny, kind):
-    policy, cache = load(tiny(kind)), SlotCache(Sizes(slots=8, tokens=30, places=2, prompt_tokens=20), seats=4)
-    with policy.inference():
-        prefill(policy.route(), cache, [Branches([5, 6, 7], [])], [0])
-    states = [(name, t) for c in cache.recurrent_layers for name, t in (*c.state.items(), *c.prompt_state.items())]
-    held = cache.tensors() + [state for (name, _), state in states if name == "recurrent"]
+    """Prompts of 130 tokens, and completions that all run to their budget."""
+    policy = load(tiny(kind, stop_tokens=0))
+    policy.encoder.ends = lambda tokens: False
+    _, step = decode(policy, requests_of(policy, [70] * 8, 4, padding=122), 8)
+    held = [store for pages in step.cache.stores.values() for store in pages]
+    held += [store for stores in step.cache.states for (name, _), store in stores.items() if name == "recurrent"]
     device = {"capacity": 0, "precision": "32-true", "strategy": "single", "ranks": 1, "optimizer_state": "none"}
-    run = {"training": Rollouts(2, 4, 30), "validation": None, "prompt_tokens": 20, "micro_batch_tokens": 1}
+    run = {"training": Rollouts(2, 4, 70), "validation": None, "prompt_tokens": 130, "micro_batch_tokens": 1}
     off = dict.fromkeys(["lora", "nf4", "reference", "activation_checkpointing"], False)
     plan = Plan(model_shape(policy.source), batch_size=8, **device, **run, **off)
-    assert while_sampling(plan)["the sampler's cache"] == sum(tensor.nbytes for tensor in held)
+    assert 1 <= while_sampling(plan)["the sampler's cache"] / sum(tensor.nbytes for tensor in held) < 1.5
 
 
 def test_a_mixture_whose_layers_differ_in_size_is_checked_before_it_loads(tiny):

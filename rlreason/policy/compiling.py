@@ -107,9 +107,9 @@ class BlockCompiler:
             for own, plain in zip(actual, expected, strict=True):
                 compare(own[None], plain[None], 0.05 if is_rounded else 1e-3)
         except Exception as error:  # no compiler, or a block that cannot be traced as one graph
+            torch.compiler.reset()  # so that no later pass takes the graph
             reason = reason_for(error)
             self._failed.add(torch.is_grad_enabled())
-            torch.compiler.reset()  # so that no other model takes the graph
             self._fall_back(f"{passes} runs uncompiled", reason)
 
     def _fall_back(self, outcome: str, reason: str) -> None:

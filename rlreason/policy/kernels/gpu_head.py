@@ -10,9 +10,8 @@ from torch.nn.functional import linear
 
 from rlreason.policy.float32 import float32_linear
 from rlreason.policy.kernels import triton_logits as kernels
-from rlreason.policy.kernels.types import HeadOptions
+from rlreason.policy.kernels.types import MOST_LOGITS, HeadOptions
 
-_MOST_LOGITS = 2**29  # at once
 _PROGRAM_LOGITS = 2048
 
 
@@ -102,7 +101,7 @@ class _FusedHead(torch.autograd.Function):
 
 
 def _slices(states: Tensor, weight: Tensor) -> list[slice]:
-    size = max(_MOST_LOGITS // len(weight) // 128, 1) * 128  # whole tiles of a matrix product
+    size = max(MOST_LOGITS // len(weight) // 128, 1) * 128  # whole tiles of a matrix product
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 

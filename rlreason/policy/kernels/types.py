@@ -7,6 +7,7 @@ from torch import Tensor
 Index = TypeVar("Index", int, Tensor)
 
 PAGE = 64  # tokens
+MOST_LOGITS = 2**29  # that the head holds at once on a GPU
 
 
 class Reach(NamedTuple):
