@@ -40,6 +40,7 @@ class Job:
     float32_head: bool = False
     all_estimators: bool = False  # DMPO(Decomposed(BNPO())) in place of GRPO
     best: bool = False  # maxrl_posterior, with a source for each level, in place of GRPO on uniform prompts
+    first_step_tokens: int | None = None  # a lower limit for TRL's first step, which then only warms up
     trl_options: dict[str, Any] = field(default_factory=dict)
     held_out: list[dict[str, Any]] = field(default_factory=list)  # with these, reward right answers and stop at `goal`
     goal: float = 1.0
@@ -187,6 +188,11 @@ def run_trl(job: Job, folder: str) -> dict[str, Any]:
     class Timing(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
             clock.start(model)
+
+        def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            if job.first_step_tokens:
+                limit = job.new_tokens if state.global_step else job.first_step_tokens
+                trainer.generation_config.max_new_tokens = limit
 
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             control.should_training_stop |= clock.lap(model)
