@@ -1,1 +1,1 @@
-"""The parts of `check_gpu.py`. A check returns its figures, and raises if it fails."""
+"""The parts of `check_gpu.py`. A check takes a `Bench` and returns its figures, or raises `Failed` or `Skipped`."""

@@ -1,60 +1,116 @@
-"""How fast the device samples and trains."""
+"""Timing a step of ours, and one of TRL's."""
 
-from contextlib import nullcontext
+import resource
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from benchmark_worker import Job, run_trl
 
-from gpu_checks.bench import Bench, Figures, Shape, clock, prompts
-from gpu_checks.compiling import compiling
-from gpu_checks.equality import checked_gap
+from gpu_checks.bench import Bench, Figures, Skipped, need_packages, verified
+from gpu_checks.floors import GroupLengths, sampling_floor, update_floor
+from gpu_checks.profiling import ProfileLastStep
+from gpu_checks.training import train
+from gpu_checks.workloads import Workload, rows
 from rlreason import LoRA
+from rlreason.sampling import VLLMSampler
 
-FULL_WEIGHTS_BYTES = 38e9  # a smaller GPU would not hold 1.5B weights with their gradients and AdamW's state
+# Bytes for each weight, with some room for activations.
+FULL_WEIGHTS_BYTES = 24
+ADAPTER_BYTES = 3
+TRL_PASS_TOKENS = 6144  # the most completion tokens in a pass, which should fit 80 GB without checkpointing
 
 
-def step(bench: Bench, shape: Shape, compile: bool) -> Figures:
-    """The third of three steps: the first compiles and warms up, and the second may still capture graphs."""
-    on_gpu = bench.device.type == "cuda"
-    lora = on_gpu and torch.cuda.get_device_properties(bench.device).total_memory < FULL_WEIGHTS_BYTES
-    precision = "bf16-mixed" if _dtype(bench) == torch.bfloat16 else "32-true"
-    options = {"lora": LoRA(), "activation_checkpointing": True} if lora else {}
-    with compiling() if compile else nullcontext({}) as counts:
-        run = bench.train(shape, 3, precision, keep_tensors=False, compile=compile, **options)
-    sampling = [rollout.metrics["time/sample"] for rollout in run.rollouts]
-    last = run.rollouts[-1].metrics
-    figures = {
-        "weights": "lora" if lora else "full",
-        "precision": precision,
-        "step_seconds": run.seconds[-1],
-        **_sampling(last["tokens/step"], sampling[-1]),
-        "trainer_logprob_gap": checked_gap(run, precision),
-        "each_step_seconds": run.seconds,
-        **counts,
+def full_weights(bench: Bench, workload: Workload) -> Figures:
+    bench.need_memory(workload, FULL_WEIGHTS_BYTES)
+    return _our_step(bench, workload)
+
+
+def lora(bench: Bench, workload: Workload) -> Figures:
+    need_packages("peft")
+    bench.need_memory(workload, ADAPTER_BYTES)
+    return _our_step(bench, workload, lora=LoRA(16))
+
+
+def qlora(bench: Bench, workload: Workload) -> Figures:
+    need_packages("peft", "bitsandbytes")
+    bench.need_memory(workload, ADAPTER_BYTES)
+    return _our_step(bench, workload, lora=LoRA(16), quantization="nf4")
+
+
+def vllm(bench: Bench, workload: Workload) -> Figures:
+    need_packages("vllm")
+    bench.need_memory(workload, 2 * FULL_WEIGHTS_BYTES)  # the engine takes 40% of the card
+    return _our_step(bench, workload, sampler=VLLMSampler())
+
+
+def trl(bench: Bench, workload: Workload, continuous_batching: bool, quantized: bool = False) -> Figures:
+    """Time the second step of `GRPOTrainer`. The first draws few tokens, and only warms up."""
+    need_packages("trl", "datasets", "peft", "bitsandbytes")
+    if continuous_batching and bench.device != "cuda":
+        raise Skipped("on a CPU, continuous batching takes minutes and much of the host's memory")
+    bench.need_bfloat16()
+    bench.need_memory(workload, ADAPTER_BYTES if quantized else FULL_WEIGHTS_BYTES)
+    sizes = [size for size in (1, 2, 4, 8) if size * workload.max_new_tokens <= TRL_PASS_TOKENS]
+    job = Job(
+        trainer="trl",
+        model=bench.model(workload),
+        rows=rows(workload),
+        prompts=workload.prompts,
+        new_tokens=workload.max_new_tokens,
+        first_step_tokens=4,
+        micro_batch=min(max(sizes), workload.group_size),
+        group_size=workload.group_size,
+        steps=2,
+        qlora=quantized,
+        bf16=True,
+        trl_options={"use_transformers_continuous_batching": continuous_batching},
+    )
+    try:
+        found = run_trl(job, str(bench.folder()))
+    except Exception as error:  # usually it does not fit the card, and that is no fault of ours
+        raise Skipped(f"TRL stopped with {type(error).__name__}: {error}") from error
+    return {
+        "step_seconds": found["step"],
+        "tokens": round(found["tokens"]),
+        "peak_gib": found["peak_gib"],
+        "completions_per_pass": job.micro_batch,
     }
-    # What the earlier rollouts took beyond the last. It is less if torch's cache on disk already has the kernels.
-    return figures | ({"compile_seconds": sum(sampling) - len(sampling) * sampling[-1]} if compile else {})
 
 
-def generate(bench: Bench, shape: Shape) -> Figures:
-    """transformers' own sampling of as many completions, from the same prompts and in the same precision."""
-    folder = bench.model(shape)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=_dtype(bench)).to(bench.device)
-    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    inputs = tokenizer(prompts(shape), padding=True, return_tensors="pt").to(bench.device)
-    options = {"do_sample": True, "top_k": 0, "num_return_sequences": shape.group_size, "pad_token_id": 0}
-    model.generate(**inputs, **options, max_new_tokens=4)  # warms up
-    started = clock(bench.device)
-    rows = model.generate(**inputs, **options, max_new_tokens=shape.max_new_tokens)
-    seconds = clock(bench.device) - started
-    stops = rows[:, inputs["input_ids"].size(1) :] < shape.stop_tokens
-    tokens = (stops.cumsum(dim=1) - stops.long() == 0).sum()  # up to each row's first stop token, and with it
-    return _sampling(tokens.item(), seconds)
+def _our_step(bench: Bench, workload: Workload, **options: Any) -> Figures:
+    """Time the second step. The first compiles and captures graphs, and a third is for the profile."""
+    profiler = ProfileLastStep(bench)
+    if bench.profile:
+        run = train(bench, workload, steps=3, callbacks=[profiler], **options)
+    else:
+        run = train(bench, workload, steps=2, **options)
+    rollout = run.rollouts[1]
+    groups = [
+        GroupLengths(len(group.prompt.token_ids), lengths)
+        for group, lengths in zip(rollout.groups, rollout.lengths.tolist(), strict=True)
+    ]
+    figures = {
+        "step_seconds": run.seconds[1],
+        "sample_seconds": rollout.metrics["time/sample"],
+        "update_seconds": run.update_seconds[1],
+        "first_step_seconds": run.seconds[0],
+        "tokens": int(rollout.metrics["tokens/step"]),
+        "longest": int(rollout.lengths.max()),
+        "rows": getattr(run.module.sampler, "rows", None),  # vLLM chooses its own
+        "logprob_gap": run.gap,
+        "peak_gib": _peak_bytes(bench) / 2**30,
+        "sample_floor": sampling_floor(workload.shape, groups, bench.rates),
+        "update_floor": update_floor(workload.shape, groups, bench.rates),
+    }
+    if "lora" in options:  # frozen weights need one product fewer
+        del figures["update_floor"]
+    if bench.profile:
+        figures["profile"] = profiler.parts
+    return verified(figures, run.faults())
 
 
-def _sampling(tokens: float, seconds: float) -> Figures:
-    return {"sample_seconds": seconds, "tokens": int(tokens), "sampled_tokens_per_second": tokens / seconds}
-
-
-def _dtype(bench: Bench) -> torch.dtype:
-    return torch.bfloat16 if bench.device.type == "cuda" and bench.has_bfloat16 else torch.float32
+def _peak_bytes(bench: Bench) -> int:
+    """Return what torch allocated on a GPU, or else the process's resident memory on Linux, as is done for TRL."""
+    if bench.device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

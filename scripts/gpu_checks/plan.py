@@ -1,0 +1,39 @@
+"""The checks, in the order in which they run."""
+
+from functools import partial
+
+from gpu_checks import agreement, cold_start, exactness, speed
+from gpu_checks.schedule import Task
+from gpu_checks.workloads import Workload
+
+
+def tasks(workloads: dict[str, Workload]) -> list[Task]:
+    """List the checks. The most telling come first, and TRL's slowest last."""
+    medium = {"workload": workloads["medium"]}
+    recipe = {"workload": workloads["recipe"]}
+    large = {"workload": workloads["7b"]}
+    shallow = {"workload": workloads["shallow"]}
+    untimed = partial(Task, is_timing=False)
+    return [
+        Task("cold_start", partial(cold_start.first_step, **medium)),
+        Task("medium", partial(speed.full_weights, **medium)),
+        untimed("plain_bf16", partial(agreement.against_plain, **shallow, precision="bf16-mixed")),
+        untimed("repeat", partial(exactness.repeat, **shallow)),
+        untimed("resume", partial(exactness.resume, **shallow)),
+        untimed("invariance", partial(exactness.invariance, **shallow, split_k=True)),
+        untimed("invariance_no_split_k", partial(exactness.invariance, **shallow, split_k=False)),
+        untimed("plain_fp32", partial(agreement.against_plain, **shallow, precision="32-true")),
+        untimed("train_lora", partial(agreement.adapter_trains, **shallow, quantized=False)),
+        untimed("train_qlora", partial(agreement.adapter_trains, **shallow, quantized=True)),
+        Task("recipe", partial(speed.full_weights, **recipe)),
+        Task("medium_lora", partial(speed.lora, **medium)),
+        Task("medium_trl", partial(speed.trl, **medium, continuous_batching=False)),
+        Task("medium_trl_batching", partial(speed.trl, **medium, continuous_batching=True)),
+        Task("qlora", partial(speed.qlora, **large)),
+        Task("qlora_trl", partial(speed.trl, **large, continuous_batching=False, quantized=True)),
+        Task("qlora_trl_batching", partial(speed.trl, **large, continuous_batching=True, quantized=True)),
+        Task("medium_vllm", partial(speed.vllm, **medium)),
+        Task("recipe_lora", partial(speed.lora, **recipe)),
+        Task("recipe_trl_batching", partial(speed.trl, **recipe, continuous_batching=True)),
+        Task("recipe_trl", partial(speed.trl, **recipe, continuous_batching=False)),
+    ]
