@@ -146,7 +146,7 @@ class Graph(NoHostReads):
         self._before.clear()
 
     def replay(self):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), torch._C.DisableTorchFunction():
             for function, args, kwargs, recorded in self._calls:
                 for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):
                     if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():

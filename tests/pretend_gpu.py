@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from rlreason.policy import model as policy_model
+from rlreason.policy.kernels import check
 from rlreason.policy.loading import quantised_layers
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -29,9 +30,11 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv
 
 
 @contextmanager
-def pretend_gpu():
-    """Inside, `tensor.to("cuda")` works."""
+def pretend_gpu(interpreted=False):
+    """Inside, `tensor.to("cuda")` works. Nothing is compiled, and the kernels are the plain ones unless `interpreted`."""
     with ExitStack() as stack:
+        stack.enter_context(patch.object(policy_model.Policy, "_prepare_compiling", lambda policy: None))
+        stack.enter_context(_launches() if interpreted else patch.object(check, "runs_triton", lambda device: False))
         for context in (_loading(), *_cpu_autocast(), _checkpoints_ignoring_devices(), _memory(), _SecondDevice()):
             stack.enter_context(context)
         yield
@@ -169,6 +172,21 @@ def _loading():
         return model
 
     return patch.object(policy_model, "load_base", load_base)
+
+
+def _launches():
+    """Triton refuses a tensor on the host. Its interpreter then needs to see the real device."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def launch(kernel, *args, **kwargs):
+        if any(_place(tensor) is False for tensor in _tensors((args, kwargs))):
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        with torch._C.DisableTorchFunction():
+            return run(kernel, *args, **kwargs)
+
+    return patch.object(InterpretedFunction, "run", launch)
 
 
 def _memory():

@@ -1,5 +1,6 @@
-"""`compile=True`, with the real compiler. A step that is not one graph warns, which fails these tests."""
+"""`compile=True`, with the real compiler, and building the Triton kernels for real GPUs."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,61 +10,70 @@ from pathlib import Path
 import pytest
 import support
 import test_exactness
-import test_layer_kinds
 import test_training
 import test_vision
 import torch
-from support import fit, plain_model, plain_scores
+from engine_support import assert_plain_samples, load
+from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
+from support import assert_same, fit
 from test_distributed import assert_same_runs, fit_options, free_port, started
-from test_engine import decode, load, requests_of
+from test_layer_kinds import assert_plain_scores_and_gradients
 from torch._dynamo.utils import counters
 
-from rlreason import LoRA
+from rlreason import LoRA, PolicyLoss
 from rlreason.cli import main
-from rlreason.sampling.step import DecodingStep
+from rlreason.policy import compiling
 
-pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("error:model.compile has no effect")]
+pytestmark = pytest.mark.compiled
+
+SGD = {"optimizer": "sgd", "learning_rate": 0.05}
+# The most bytes of shared memory that one block may take, from NVIDIA's table of compute capabilities.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 @pytest.fixture
-def every_run_compiles(monkeypatch):
+def graphs():
+    """Counts those built during the test."""
+    torch.compiler.reset()
+    before = counters["stats"]["unique_graphs"]
+    return lambda: counters["stats"]["unique_graphs"] - before
+
+
+@pytest.fixture
+def every_pass_is_compiled(monkeypatch, graphs):
     monkeypatch.setitem(support.SMALL, "compile", True)
-    torch.compiler.reset()
-    before = counters["stats"]["unique_graphs"]
+    monkeypatch.setattr(compiling.BlockCompiler, "_fall_back", lambda _, outcome, reason: pytest.fail(reason))
     yield
-    assert counters["stats"]["unique_graphs"] > before
+    assert graphs()
 
 
-def test_one_graph_serves_every_bucket_and_rollout_and_draws_the_uncompiled_tokens(tiny):
-    folder, step = tiny(stop_tokens=2), DecodingStep()
-    policy, uncompiled, model = load(folder, compiles=True), load(folder), plain_model(folder)
-    torch.compiler.reset()
-    before = counters["stats"]["unique_graphs"]
-    for budgets, stance in [([70] * 16, "default"), ([9, 150] * 24, "fail_on_recompile")]:
-        requests = requests_of(policy, budgets, 4)
-        with torch.compiler.set_stance(stance):
-            samples, _ = decode(policy, requests, 16, step)
-        assert [s.token_ids for s in samples] == [s.token_ids for s in decode(uncompiled, requests, 5)[0]]
-        for request, sample in zip(requests, samples, strict=True):
-            expected = plain_scores(model, request.prompt.token_ids, sample.token_ids)[0]
-            torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-5, rtol=0)
-    assert counters["stats"]["unique_graphs"] == before + 1
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_builds_for_a_gpu_within_its_shared_memory(tmp_path, architecture):
+    command = [sys.executable, Path(__file__).with_name("build_kernels.py"), str(architecture)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    shared = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    sources = "".join(file.read_text() for file in Path(compiling.__file__).parent.glob("kernels/triton_*.py"))
+    assert shared.keys() == set(re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", sources))
+    assert max(map(max, shared.values())) <= SHARED_MEMORY[architecture]
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "qwen3_5"])
-def test_windows_sinks_and_recurrent_layers_compile_as_one_graph(tiny, kind):
-    policy = load(tiny(kind, stop_tokens=2), compiles=True)
-    torch.compiler.reset()
-    before = counters["stats"]["unique_graphs"]
-    test_layer_kinds.assert_plain_samples(policy)
-    assert counters["stats"]["unique_graphs"] == before + 1
+@pytest.mark.parametrize(("kind", "kinds_of_block"), [("qwen2", 1), ("gpt_oss", 2), ("qwen3_5", 1)])
+def test_one_graph_for_decoding_and_one_for_training_serve_all_like_blocks_at_any_size(
+    tiny, graphs, kind, kinds_of_block
+):
+    policy = load(tiny(kind, stop_tokens=2, **{"num_hidden_layers": 5} if kind == "qwen2" else {}), compiles=True)
+    assert_plain_samples(policy)
+    for lengths in ([(3, [1, 9, 30]), (12, [2, 20])], [(64, [1])], [(1, [1])], [(280, [270, 7])]):
+        policy.zero_grad()
+        assert_plain_scores_and_gradients(policy, lengths)
+    assert policy.fallbacks == {}
+    assert graphs() == 2 * kinds_of_block
 
 
-@pytest.mark.usefixtures("every_run_compiles")
+@pytest.mark.usefixtures("every_pass_is_compiled")
 class TestWhatHoldsUncompiled:
-    @pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
-    def test_gradients(self, tiny, tmp_path, kind):
-        test_exactness.test_dmpo_gradients_of_two_updates_equal_the_plain_ones(tiny, tmp_path, kind, 45)
+    def test_gradients(self, tiny, tmp_path):
+        test_exactness.test_dmpo_gradients_of_two_updates_equal_the_plain_ones(tiny, tmp_path, "gpt2", 45)
 
     def test_images(self, tiny, tmp_path):
         test_vision.test_logprobs_and_gradients_with_images_equal_the_plain_pass(tiny, tmp_path, {})
@@ -74,16 +84,49 @@ class TestWhatHoldsUncompiled:
 
 
 @pytest.mark.parametrize(
-    ("options", "gap"),
-    [({"trainer": {"precision": "bf16-mixed"}}, 0.02), ({"lora": LoRA(rank=4), "quantization": "nf4"}, 1e-5)],
-    ids=["bf16", "qlora"],
+    ("options", "count"),
+    [
+        ({"activation_checkpointing": True}, 2),
+        ({"lora": LoRA(4), "quantization": "nf4", "loss": PolicyLoss(kl_weight=0.1)}, 3),  # one for the reference
+    ],
+    ids=["full", "qlora"],
 )
-def test_later_steps_compile_nothing_and_decode_with_their_own_weights(tiny, tmp_path, options, gap):
-    torch.compiler.reset()
-    before = counters["stats"]["unique_graphs"]
-    run = fit(tiny(), tmp_path, steps=4, compile=True, learning_rate=0.02, **options)
-    assert counters["stats"]["unique_graphs"] == before + 1
-    assert max(rollout.metrics["sampler/logprob_gap"] for rollout in run.rollouts) < gap
+def test_later_steps_in_bfloat16_compile_nothing_and_decode_with_their_own_weights(
+    tiny, tmp_path, graphs, options, count
+):
+    options = {"trainer": {"precision": "bf16-mixed"}, "learning_rate": 0.02, **options}
+    run = fit(tiny(), tmp_path, steps=4, compile=True, **options)
+    assert run.module.policy.fallbacks == {}
+    assert graphs() == count
+    assert max(rollout.metrics["sampler/logprob_gap"] for rollout in run.rollouts) < 0.02
+
+
+@pytest.mark.skipif(HAS_GPU, reason="`check_gpu.py` shows it there")
+def test_a_compiled_block_calls_the_triton_kernels(tiny, tmp_path, graphs, monkeypatch):
+    """The stand-in for a graph cannot see into compiled code, so this runs without."""
+    monkeypatch.setattr("rlreason.sampling.step.Recorder", lambda device: None)
+    monkeypatch.setattr("rlreason.policy.model.EXAMPLE_TOKENS", {DEVICE.type: 64})
+    folder = tiny("qwen2", num_attention_heads=2, num_key_value_heads=1)
+    options = {"group_size": 2, "max_new_tokens": 6, **SGD}
+    with gpu_path():
+        run = fit(folder, tmp_path, compile=True, **options)
+    expected = fit(folder, tmp_path, fast_path=False, **options)
+    assert (run.module.policy.fallbacks, graphs()) == ({}, 2)
+    assert run.tokens == expected.tokens
+    assert_same(run.gradients[0], expected.gradients[0])
+
+
+def test_a_graph_with_a_wrong_gradient_is_caught_and_decoding_stays_compiled(tiny, graphs):
+    def wrong_when_compiled(module, inputs, output):
+        return 1.1 * output - 0.1 * output.detach() if torch.compiler.is_compiling() else output
+
+    policy = load(tiny("qwen2", stop_tokens=2), compiles=True)
+    for block in policy.model.model.layers:
+        block.mlp.register_forward_hook(wrong_when_compiled)
+    assert_plain_scores_and_gradients(policy)
+    assert "differed from the plain form" in policy.fallbacks["compiling"]
+    assert_plain_samples(policy)
+    assert graphs() == 2
 
 
 def test_without_a_compiler_it_warns_and_draws_the_same_tokens(tiny, tmp_path):
@@ -96,21 +139,23 @@ def test_without_a_compiler_it_warns_and_draws_the_same_tokens(tiny, tmp_path):
         text=True,
         check=True,
     )
-    assert done.stderr.count("decoding runs uncompiled: InvalidCxxCompiler") == 1
+    assert re.findall(r"(\w+) runs uncompiled.*InvalidCxxCompiler", done.stderr) == ["Inference", "Training"]
     assert done.stdout.splitlines()[-1] == str(fit(tiny(), tmp_path, steps=2).tokens)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_compile_one_graph_once_and_equal_one_uncompiled_process(tiny, tmp_path, capfd, strategy):
+def test_two_ranks_compile_once_and_equal_one_uncompiled_process(tiny, tmp_path, capfd, strategy):
     model = tiny(intermediate_size=2048)  # more than DDP's first bucket, at which torch would cut the graph
 
     def options(folder):
         return [*fit_options(tiny, tmp_path, folder, 3), f"--model.name={model}", "--data.prompts_per_step=4"]
 
     ranks = ["--model.compile=true", f"--trainer.strategy={strategy}", "--trainer.devices=2"]
-    environment = {"PYTHONWARNINGS": "error:model.compile has no effect", "TORCH_LOGS": "recompiles,ddp_graphs"}
+    environment = {"TORCH_LOGS": "ddp_graphs"}
     with started(["-m", "rlreason", *options("ranks"), *ranks], MASTER_PORT=free_port(), **environment) as process:
         assert process.wait(600) == 0
-    assert not re.search("__recompiles|__ddp_graphs", capfd.readouterr().err)
+    printed = "".join(capfd.readouterr())
+    assert not re.search("uncompiled|__ddp_graphs", printed)
+    assert len(re.findall("Compiling a block for training", printed)) in (1, 2)  # by the ranks that log
     main(options("alone"))
     assert_same_runs(tmp_path / "ranks", tmp_path / "alone")

@@ -4,15 +4,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from gpu_stand_ins import HAS_GPU, gpu_path
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from pretend_gpu import CPU, CUDA, pretend_gpu, trainer_arguments
 from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
-from rlreason.policy import cache, head, packing
+from rlreason.policy.kernels import plain_draw, plain_head, plain_packed, plain_paged
 from rlreason.policy.model import Policy
-from rlreason.sampling import BuiltinSampler, draw, step
+from rlreason.sampling import BuiltinSampler, step
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05}  # Adam would magnify rounding
 KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01, clip_low=0.99, clip_high=100)  # rounding could flip a clip
@@ -41,8 +43,8 @@ def on_cpu(*arguments, callbacks=(), **options):
     return run
 
 
-def pretended(*arguments, trainer=None, fast=True, **options):
-    with pretend_gpu():
+def pretended(*arguments, trainer=None, fast=True, interpreted=False, **options):
+    with pretend_gpu(interpreted):
         run = on_cpu(*arguments, trainer=trainer_arguments() | (trainer or {}), **options)
     assert run.devices == {CUDA}
     assert {policy.fast for policy in (run.module.policy, run.module.reference) if policy} == {fast}
@@ -123,26 +125,27 @@ def test_fewer_slots_than_completions_draw_the_cpus_samples(tiny, tmp_path, slot
     assert_same_training(run, on_cpu(tiny(), tmp_path, max_new_tokens=20, **SGD))
 
 
-def test_a_captured_step_keeps_its_weights_and_cache_and_copies_its_results(tiny, tmp_path, monkeypatch):
-    """The step runs uncompiled, held to two rules of CUDA graphs: fixed inputs, and results that a call ruins."""
-    inputs, results = set(), []
+@pytest.mark.skipif(HAS_GPU, reason="needs Triton's interpreter")
+def test_the_triton_kernels_and_the_graphs_are_given_tensors_on_the_device(tiny, tmp_path):
+    folder = tiny("gpt_oss", num_attention_heads=1, num_key_value_heads=1)
+    options = {"group_size": 2, "max_new_tokens": 4, "data": {"prompts_per_step": 1}, **SGD}
+    with gpu_path():
+        run = pretended(folder, tmp_path, interpreted=True, **options)
+    assert run.module.policy.fallbacks == {}
+    assert_same_training(run, on_cpu(folder, tmp_path, **options))
 
-    def captured(function, capture):
-        def replay(route, slots, *arguments):
-            assert capture
-            inputs.add((slots, *route.model.parameters()))
-            for result in results:
-                result.zero_()
-            results[:] = function(route, slots, *arguments)
-            return tuple(results)
 
-        return replay
+def test_only_the_update_asks_for_deterministic_kernels_and_attentions_backward_pass_insists(
+    tiny, tmp_path, monkeypatch
+):
+    def mode():
+        return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
-    monkeypatch.setattr(step, "compiled", captured)
-    options = {"steps": 2, "trainer": BF16, **SGD}
-    run = pretended(tiny(), tmp_path, compile=True, **options)
-    assert len(inputs) == 1
-    assert run.tokens == pretended(tiny(), tmp_path, **options).tokens
+    seen, backward = {}, plain_packed.PlainPacked.backward
+    monkeypatch.setattr(plain_packed.PlainPacked, "backward", lambda *a: seen.update(attention=mode()) or backward(*a))
+    pretended(tiny(), tmp_path, callbacks=[LambdaCallback(on_after_backward=lambda *_: seen.update(update=mode()))])
+    assert seen == {"attention": (True, False), "update": (True, True)}
+    assert mode() == (False, False)
 
 
 def left_on_the_host(function):
@@ -167,10 +170,10 @@ def without_a_device(function):
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "where"),
     [
-        (packing, "_mask", left_on_the_host, "find_routes"),
-        (cache.OneToken, "__init__", without_a_device, "find_routes"),
-        (draw, "_gumbel", without_a_device, "sample"),
-        (step, "next_outputs", left_on_the_host, "decode_step"),
+        (plain_packed, "_mask", left_on_the_host, "find_routes"),
+        (plain_paged.PlainPaged, "__init__", without_a_device, "find_routes"),
+        (plain_draw, "_gumbel", without_a_device, "sample"),
+        (step, "next_outputs", left_on_the_host, "step"),
     ],
     ids=["packed-pass", "decoding-layout", "noise", "decoding-step"],
 )
@@ -186,7 +189,7 @@ def test_a_mistake_in_the_fast_path_raises_rather_than_choosing_the_plain_one(
 
 @pytest.mark.parametrize(
     ("owner", "name", "where"),
-    [(Policy, "forward", "accumulate"), (head, "linear", "backward")],
+    [(Policy, "forward", "accumulate"), (plain_head, "linear", "backward")],
     ids=["scores", "backward-pass"],
 )
 def test_a_mistake_in_the_update_raises(tiny, tmp_path, monkeypatch, owner, name, where):

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import partial, wraps
+from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,7 +21,9 @@ from torch.nn.functional import silu
 from transformers import AutoModelForCausalLM
 
 from rlreason.callbacks import Checkpoints
-from rlreason.policy.compiling import compiled, mark_shapes_free
+from rlreason.policy import compiling
+from rlreason.policy.kernels.gpu_attention import TritonPacked
+from rlreason.policy.kernels.types import Kind, Reach, Text
 
 ROOT = Path(__file__).parents[1]
 TOKENS = torch.arange(5, 30)[None]
@@ -228,53 +230,31 @@ def test_autograds_nodes_show_their_inputs_and_a_view_its_base():
     assert product.view(-1)._base is product
 
 
-@used_by("rlreason/policy/compiling.py", "torch", "_dynamo", "maybe_mark_dynamic", "mark_static_address")
-def test_dynamo_traces_once_for_marked_sizes_and_knows_which_input_stays_in_place():
-    traced = []
-
-    def backend(graph, _):
-        inputs = [node for node in graph.graph.nodes if node.op == "placeholder" and node.type is torch.Tensor]
-        traced.append([node.meta["tensor_dict"].get("_dynamo_static_input_type") for node in inputs])
-        return graph
-
-    step = torch.compile(lambda table, store: table.sum() + store.sum(), backend=backend, dynamic=False)
-    for rows, tokens in [(3, 5), (6, 9)]:
-        table, store = torch.ones(rows, 7), torch.ones(rows, 2, tokens)
-        mark_shapes_free(table, [store])
-        assert step(table, store) == table.numel() + store.numel()
-    assert traced == [[None, "unguarded"]]
-
-
-@used_by(
-    "rlreason/policy/compiling.py",
-    "torch",
-    "recompile_limit",
-    "optimize_ddp",
-    "FailOnRecompileLimitHit",
-    "TorchDynamoException",
-)
-def test_dynamo_takes_a_limit_on_graphs_and_fails_with_the_errors_that_we_catch():
-    dynamo, whole = torch._dynamo, partial(torch.compile, backend="eager", fullgraph=True, dynamic=False)
-    double = whole(lambda values: values * 2)
-    with dynamo.config.patch(recompile_limit=1, optimize_ddp=False):
-        double(torch.ones(2))
-        with pytest.raises(dynamo.exc.FailOnRecompileLimitHit):
-            double(torch.ones(3))
-    with pytest.raises(dynamo.exc.TorchDynamoException):
-        whole(lambda values: values if values.sum() > 0 else -values)(torch.ones(2))
-
-
-@used_by("rlreason/policy/compiling.py", "torch", "triton.cudagraphs", "triton.cudagraph_dynamic_shape_warn_limit")
-def test_the_compiler_knows_our_options_for_cuda_graphs():
+@used_by("rlreason/policy/compiling.py", "torch", "_dynamo", "_config", "the compiler's settings")
+def test_the_compiler_knows_our_settings():
     """torch refuses an unknown one at once, with or without a GPU."""
-    compiled(lambda values: values, capture=True)
+    compiling.BlockCompiler({})
+    with torch._dynamo.config.patch(compiling._TRACING), compiling.shape_settings.patch(use_duck_shape=False):
+        assert torch._dynamo.config.specialize_float
 
 
-@used_by(
-    "rlreason/policy/compiling.py", "torch", "realize_reads_threshold", "realize_opcount_threshold", "size_asserts"
-)
-def test_the_compiler_knows_our_other_options():
-    compiled(lambda values: values, capture=False)
+@used_by("rlreason/policy/casts.py", "torch", "_parameters")
+def test_a_module_reads_its_weight_from_a_dictionary_that_takes_any_tensor():
+    layer = torch.nn.Linear(2, 1, bias=False)
+    layer._parameters["weight"] = torch.tensor([[2.0, 3.0]])
+    assert layer(torch.ones(2)).item() == 5
+
+
+@used_by("rlreason/policy/kernels/gpu_attention.py", "torch", "_flash_attention_backward")
+def test_flash_attentions_backward_pass_takes_our_arguments_and_the_log_sum_exp_of_its_forward_pass():
+    """On the meta device, which checks the signature and gives the shapes."""
+    query, key = (torch.empty(5, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    starts = torch.empty(3, device="meta", dtype=torch.int32)
+    lse = torch.ops.aten._flash_attention_forward(query, key, key, starts, starts, 3, 3, 0.0, True, False)[1]
+    assert (lse.shape, lse.dtype) == ((4, 5), torch.float32)
+    attention = TritonPacked([Text(0, 3), Text(3, 2, 0, 3)], Reach(2), query.device)
+    gradients = attention.backward(query, query, key, key, query, lse, Kind(1.0, Reach(2), None))
+    assert [gradient.shape for gradient in gradients] == [query.shape, key.shape, key.shape]
 
 
 @used_by("rlreason/runtime/distributed.py", "torch", "_forward_pre_hooks", "_forward_hooks")

@@ -36,6 +36,8 @@ from rlreason.runtime.precision import deterministic
 
 logger = logging.getLogger(__name__)
 
+EXAMPLE_TOKENS = {"cpu": 256, "cuda": 4096}  # in the pass that blocks are compiled from
+
 
 class Policy(nn.Module):
     """Loads the model of `encoder.source`, ready to train on `device`.
@@ -277,7 +279,7 @@ class Policy(nn.Module):
         """Give each block its example: a pass of a usual size, since that decides how the kernels share out work."""
         if self.compiles and self.route().packs:
             words = self.encoder.tokenizer.encode("So 2 + 3 is 5, I think.", add_special_tokens=False)
-            example = Branches(words, [words] * ((256 if self.device.type == "cpu" else 4096) // len(words)))
+            example = Branches(words, [words] * (EXAMPLE_TOKENS[self.device.type] // len(words)))
             self._blocks.compiler = BlockCompiler(self.fallbacks)
             with self.autocast(), self._blocks.compiler.recording():
                 packed_outputs(self.route(), [example])

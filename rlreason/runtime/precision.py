@@ -1,4 +1,4 @@
-"""Choosing a command's precision, and keeping Lightning's autocast out of a step."""
+"""How a step rounds: a command's precision, keeping Lightning's autocast out, and a fixed order for sums."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
