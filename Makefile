@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 EXTRAS := dev,gym,lora,report,tasks,vision
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get
 
-.PHONY: quickstart test test-compiled test-processes test-install test-gpu test-oldest test-all lint bubblewrap
+.PHONY: quickstart test test-compiled test-processes test-install test-gpu test-pretrained test-oldest test-all lint bubblewrap
 
 quickstart: .venv/installed-core
 	$(BIN)/rlreason fit --config configs/quickstart.yaml \
@@ -24,7 +24,10 @@ test-install: .venv/installed
 	$(PYTEST) -m install $(ARGS)
 
 test-gpu: .venv/installed
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu -rs $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m 'gpu or kernels' -rs $(ARGS)
+
+test-pretrained: .venv/installed
+	$(BIN)/pytest -m pretrained -rsP --show-capture=stdout $(ARGS)
 
 # The lowest versions that pyproject.toml accepts, in an environment of their own. Run it after changing a range.
 test-oldest: .venv-oldest/installed bubblewrap

@@ -133,7 +133,7 @@ class NoHostReads(Calls):
 
 
 class Graph(NoHostReads):
-    """Like a CUDA graph: recording changes nothing, and a replay repeats the calls on the same memory, without Python."""
+    """Like a CUDA graph: recording changes nothing, and a replay repeats its calls on the same memory."""
 
     def capture_begin(self, pool, capture_error_mode):
         self._calls, self._before = [], {}

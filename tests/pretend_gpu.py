@@ -31,7 +31,7 @@ _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv
 
 @contextmanager
 def pretend_gpu(interpreted=False):
-    """Inside, `tensor.to("cuda")` works. Nothing is compiled, and the kernels are the plain ones unless `interpreted`."""
+    """Inside, `tensor.to("cuda")` works. Nothing is compiled, and the kernels are plain unless `interpreted`."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(policy_model.Policy, "_prepare_compiling", lambda policy: None))
         stack.enter_context(_launches() if interpreted else patch.object(check, "runs_triton", lambda device: False))

@@ -1,4 +1,4 @@
-"""Each kernel's two forms against dense attention or a plain softmax, written here. Without a GPU, in the interpreter."""
+"""Each kernel's two forms against dense attention or a plain softmax. Without a GPU, in Triton's interpreter."""
 
 import random
 

@@ -99,7 +99,8 @@ class BlockCompiler:
         try:
             with (
                 torch._dynamo.config.patch(_TRACING),
-                shape_settings.patch(use_duck_shape=False),  # sizes that are equal in the example need not stay so
+                # Sizes that are equal in the example need not stay so.
+                shape_settings.patch(use_duck_shape=False),  # type: ignore[attr-defined]
                 saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # hides the trial from checkpointing
             ):
                 actual = _results(block, args[0], self._compiled(forward, args, options))

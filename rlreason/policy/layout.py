@@ -5,6 +5,7 @@ tensor that leads back to the layout. While a block is compiled, attention is on
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -94,19 +95,16 @@ def _backward_shapes(by_output: Tensor, handle: Tensor, *saved: Any) -> list[Ten
     return [given.new_empty(given.shape) for given in (query, key, value, sinks) if given is not None]
 
 
-_INPUTS = "Tensor handle, Tensor query, Tensor key, Tensor value"
-_KIND = "Tensor? sinks, float scale, int? size, bool chunked"
+def _define(name: str, schema: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    _LIBRARY.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # the plain backward pass uses autograd inside
+    torch.library.register_fake(f"rlreason::{name}", shapes, lib=_LIBRARY)
+
+
 _LIBRARY = torch.library.Library("rlreason", "DEF")
-for _name, _schema, _function, _shapes in [
-    ("attend", f"({_INPUTS}, {_KIND}) -> (Tensor, Tensor)", _forward, _forward_shapes),
-    (
-        "attend_backward",
-        f"(Tensor by_output, {_INPUTS}, Tensor output, Tensor lse, {_KIND}) -> Tensor[]",
-        _backward,
-        _backward_shapes,
-    ),
-]:
-    _LIBRARY.define(_name + _schema, tags=[torch.Tag.needs_exact_strides])
-    _LIBRARY.impl(_name, _function, "CompositeExplicitAutograd")
-    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # the plain backward pass uses autograd inside
-    torch.library.register_fake(f"rlreason::{_name}", _shapes, lib=_LIBRARY)
+_INPUTS = "Tensor handle, Tensor query, Tensor key, Tensor value"
+_SAVED = f"{_INPUTS}, Tensor output, Tensor lse"
+_KIND = "Tensor? sinks, float scale, int? size, bool chunked"
+_define("attend", f"({_INPUTS}, {_KIND}) -> (Tensor, Tensor)", _forward, _forward_shapes)
+_define("attend_backward", f"(Tensor by_output, {_SAVED}, {_KIND}) -> Tensor[]", _backward, _backward_shapes)

@@ -1,0 +1,67 @@
+"""`rlreason fit` on a real model and real rows, through the GPU's kernels. Without a GPU, see `gpu_stand_ins`."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
+from support import Run, assert_same, plain_model
+
+from rlreason.cli import main
+
+pytestmark = pytest.mark.pretrained
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUNS = []
+
+
+class Kept(Run):
+    def __init__(self):
+        super().__init__()
+        RUNS.append(self)
+
+
+def test_smollm2_trains_on_gsm8k_as_on_the_plain_path(shared_data, tmp_path):
+    settings = {
+        "model.name": MODEL,
+        "model.rewards": "[support.scattered]",
+        "model.group_size": 3,
+        "model.max_new_tokens": 4,
+        "model.optimizer": "sgd",  # Adam would magnify rounding
+        "model.learning_rate": 0.01,
+        "model.compile": "false",
+        "data.train": shared_data / "gsm8k/train.jsonl",
+        "data.prompts_per_step": 2,
+        "seed_everything": 1,
+        "trainer.accelerator": DEVICE.type,
+        "trainer.devices": 1,
+        "trainer.precision": "32-true",
+        "trainer.max_steps": 2,
+        "trainer.callbacks+": "test_pretrained.Kept",
+    }
+    options = [f"--{name}={value}" for name, value in settings.items()]
+    for is_fast in (True, False):
+        with gpu_path() if is_fast else nullcontext():
+            main(["fit", *options, f"--model.fast_path={is_fast}", f"--trainer.default_root_dir={tmp_path}/{is_fast}"])
+    fast, plain = RUNS
+
+    assert fast.module.policy.route().kernels.paged.__name__ == "TritonPaged"
+    assert fast.module.policy.fallbacks.keys() == ({"packed attention"} if HAS_GPU else set())
+    assert fast.tokens == plain.tokens
+    assert all((rollout.rewards.total.std(dim=1) > 0).all() for rollout in fast.rollouts)
+    for actual, expected in zip(fast.gradients, plain.gradients, strict=True):
+        assert_same(actual, expected, 1e-3)  # which also requires that they are not zero
+        print(f"gradient: norm {norm(expected):.4g}, difference {norm(minus(actual, expected)):.2g}")
+
+    start = plain_model(MODEL).float().state_dict()
+    actual, expected = (minus(run.weights, start) for run in (fast, plain))
+    assert_same(actual, expected, 1e-2)
+    print(f"the weights' change: norm {norm(expected):.4g}, difference {norm(minus(actual, expected)):.2g}")
+
+
+def minus(first, second):
+    return {name: tensor - second[name] for name, tensor in first.items()}
+
+
+def norm(tensors):
+    return torch.nn.utils.get_total_norm(tensors.values()).item()
