@@ -95,10 +95,10 @@ def test_whole_weights_on_one_device(planned):
     assert in_gb(while_training(replace(plan, on_gpus=False)))["activations"] == 6.67
     assert in_gb(while_training(replace(plan, activation_checkpointing=False)))["weights in bfloat16"] == 2.62
     assert "weights in bfloat16" not in while_training(replace(plan, precision="32-true"))
-    # Validation has the larger cache: 128 x (3,072 + 1,024) tokens of 28,672 bytes.
-    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 3.09, "the sampler's cache": 15.03}
-    # In training, 16 completions share a prompt: 128 x 3,072 + 8 x 1,024 tokens.
-    assert while_sampling(replace(plan, validation=None))["the sampler's cache"] == 401_408 * 28_672
+    # Validation has the larger cache: 128 x (48 + 16 + 1) + 1 pages, of 64 tokens of 28,672 bytes.
+    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 3.09, "the sampler's cache": 15.27}
+    # In training, 16 completions share a prompt: 128 x 49 + 8 x 16 + 1 pages.
+    assert while_sampling(replace(plan, validation=None))["the sampler's cache"] == 6401 * 64 * 28_672
 
 
 def test_ddp_holds_its_gradients_twice(planned):
@@ -110,13 +110,13 @@ def test_fsdp_shards_all_but_the_weights_that_it_samples_with(planned):
     plan = planned("bnpo_math_7b", 80, "--trainer.devices=8", *LARGE_PASSES, reference=True)
     held = {"weights": 3.81, "the optimiser": 7.62, "the reference model": 3.81}
     assert in_gb(while_training(plan)) == held | {"gradients": 3.81, "activations": 18.2, "gathered weights": 12.45}
-    # A rank has 4 prompts, and so 64 completions for its 128 slots: 64 x 3,072 + 4 x 1,024 tokens of 57,344 bytes.
-    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 15.23, "the sampler's cache": 11.51}
+    # A rank has 4 prompts, and so 64 completions for its 128 slots: 64 x 49 + 4 x 16 + 1 pages of 3.67 MB.
+    assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 15.23, "the sampler's cache": 11.75}
 
 
 def test_qlora_needs_no_reference_and_no_second_copy(planned):
     plan = planned("qlora_7b_24gb", 24, "--model.sampler.batch_size=64", reference=True)
-    assert in_gb(while_sampling(plan)) == {"weights": 5.71, "the optimiser": 0.08, "the sampler's cache": 5.64}
+    assert in_gb(while_sampling(plan)) == {"weights": 5.71, "the optimiser": 0.08, "the sampler's cache": 5.88}
 
 
 def test_a_cpu_unpacks_nf4_to_sample_so_it_is_offered_neither_that_nor_more_processes(planned):
@@ -216,7 +216,7 @@ def test_each_gpu_recipe_fits_the_hardware_in_its_header_with_either_sampler(pla
             "dmpo_math_7b",
             80,
             ["--trainer.devices=8", "--model.sampler.batch_size=128", *LARGE_PASSES],
-            "88.7 GB a device while it samples, and has 80.0 GB: 62.0 GB for the sampler's cache",
+            "89.1 GB a device while it samples, and has 80.0 GB: 62.5 GB for the sampler's cache",
             "Lower model.sampler.batch_size",
         ),
         (

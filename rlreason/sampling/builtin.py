@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import torch
@@ -67,7 +67,8 @@ class BuiltinSampler(Sampler):
                 super().play(share, settings)
 
     def stop(self) -> None:
-        vars(self).pop("_decoder", None)
+        with suppress(AttributeError):  # it may never have started
+            del self._decoder
 
     def _within_memory(self, run: Callable[[int], list[Sample]], requests: int) -> list[Sample]:
         """Run with as many rows as fit. Several ranks keep the number that they agreed on."""

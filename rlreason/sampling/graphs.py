@@ -21,7 +21,7 @@ class Recorder:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._newest: torch.cuda.CUDAGraph | None = None  # a pool lasts only as long as one of its graphs
+        self.newest: torch.cuda.CUDAGraph | None = None  # a pool lasts only as long as one of its graphs
 
     def record(self, step: Step) -> Step:
         """Run the step once, which builds its kernels, and return a function that replays it."""
@@ -36,7 +36,7 @@ class Recorder:
                 step()
             finally:
                 graph.capture_end()
-        self._newest = graph
+        self.newest = graph
         return graph.replay
 
     def check(self, step: Step, results: Sequence[Tensor], states: Sequence[Tensor]) -> None:
