@@ -66,6 +66,7 @@ class BlockCompiler:
             self._is_recording = False
 
     def run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        options = {name: _unviewed(value) for name, value in options.items()}
         if self._is_recording:
             alike = (given[0] for given, _ in self._examples.values() if given[0].shape == args[0].shape)
             self._examples[block] = (next(alike, args[0]), *args[1:]), options  # one hidden state serves all
@@ -118,6 +119,13 @@ class BlockCompiler:
         if outcome not in self._said:
             self._said.add(outcome)
             logger.warning(f"{outcome}, and slower, because {reason}.")
+
+
+def _unviewed(value: Any) -> Any:
+    """Detach a tensor that needs no gradient. Given a view, torch would tie the graph to the shape of its base."""
+    if type(value) is tuple:
+        return tuple(map(_unviewed, value))
+    return value.detach() if isinstance(value, Tensor) and not value.requires_grad else value
 
 
 def _like_any_block(args: tuple[Any, ...]) -> tuple[Any, ...]:
