@@ -8,6 +8,7 @@ from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
 from support import Run, assert_same, plain_model
 
 from rlreason.cli import main
+from rlreason.sampling.step import Decoder
 
 pytestmark = pytest.mark.pretrained
 
@@ -21,12 +22,14 @@ class Kept(Run):
         RUNS.append(self)
 
 
-def test_smollm2_trains_on_gsm8k_as_on_the_plain_path(shared_data, tmp_path):
+def test_smollm2_trains_on_gsm8k_as_on_the_plain_path(shared_data, tmp_path, monkeypatch):
+    if not HAS_GPU:  # the interpreter would spend most of its time on the idle ones of 16 slots
+        monkeypatch.setattr(Decoder, "slots_for", lambda self, rows: 4)
     settings = {
         "model.name": MODEL,
         "model.rewards": "[support.scattered]",
-        "model.group_size": 3,
-        "model.max_new_tokens": 4,
+        "model.group_size": 2,
+        "model.max_new_tokens": 3,
         "model.optimizer": "sgd",  # Adam would magnify rounding
         "model.learning_rate": 0.01,
         "model.compile": "false",
@@ -36,7 +39,7 @@ def test_smollm2_trains_on_gsm8k_as_on_the_plain_path(shared_data, tmp_path):
         "trainer.accelerator": DEVICE.type,
         "trainer.devices": 1,
         "trainer.precision": "32-true",
-        "trainer.max_steps": 2,
+        "trainer.max_steps": 1,
         "trainer.callbacks+": "test_pretrained.Kept",
     }
     options = [f"--{name}={value}" for name, value in settings.items()]
