@@ -13,7 +13,7 @@ import test_exactness
 import test_training
 import test_vision
 import torch
-from engine_support import assert_plain_samples, load
+from engine_support import assert_plain_logprobs, assert_plain_samples, decode, load, requests_of
 from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
 from support import assert_same, fit
 from test_distributed import assert_same_runs, fit_options, free_port, started
@@ -22,7 +22,7 @@ from torch._dynamo.utils import counters
 
 from rlreason import LoRA, PolicyLoss
 from rlreason.cli import main
-from rlreason.policy import compiling
+from rlreason.policy import compiling, replay
 
 pytestmark = pytest.mark.compiled
 
@@ -127,6 +127,27 @@ def test_a_graph_with_a_wrong_gradient_is_caught_and_decoding_stays_compiled(tin
     assert "differed from the plain form" in policy.fallbacks["compiling"]
     assert_plain_samples(policy)
     assert graphs() == 2
+
+
+def test_a_pass_unlike_the_example_costs_no_build(tiny, graphs):
+    policy = load(tiny("qwen2", stop_tokens=2, num_hidden_layers=14), compiles=True)
+    assert_plain_samples(policy)
+    hook = policy.model.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"is_causal": True}), with_kwargs=True)
+    assert_plain_samples(policy)
+    assert "differ from the rest" in policy.fallbacks["compiling"]
+    hook.remove()
+    assert_plain_scores_and_gradients(policy)
+    assert graphs() == 2
+
+
+def test_decoding_steps_repeat_a_blocks_call_without_torchs_checks(tiny, graphs, monkeypatch):
+    replays, run = [], replay.Replay.run
+    monkeypatch.setattr(replay.Replay, "run", lambda *given: replays.append(None) or run(*given))
+    policy = load(tiny("qwen2", stop_tokens=0), compiles=True)
+    requests = requests_of(policy, [11, 11], 2)
+    samples, _ = decode(policy, requests, 2)
+    assert len(replays) == 2 * 9  # both layers, in all steps but the first
+    assert_plain_logprobs(support.plain_model(policy.source.name), requests, samples)
 
 
 def test_without_a_compiler_it_warns_and_draws_the_same_tokens(tiny, tmp_path):

@@ -207,8 +207,9 @@ BOTH = {"paged attention", "packed attention"}
         (PAGED, "attend", failing, {"paged attention"}, "(RuntimeError: no kernel image is available)"),
         (triton_logits, "_gumbel", lambda seed, counters: counters * 0.0, {"draw"}, "other tokens"),
         (HEAD, "backward", staticmethod(scaled(HEAD.backward, 1.02, position=1)), {"head"}, "differed"),
+        (gpu_head._Blocks, "score", scaled(gpu_head._Blocks.score, 1.004), {"draw", "head"}, "differed"),
     ],
-    ids=["none", "window", "keys-gradient", "sinks-gradient", "nan", "error", "noise", "heads-gradient"],
+    ids=["none", "window", "keys-gradient", "sinks-gradient", "nan", "error", "noise", "heads-gradient", "scores"],
 )
 def test_the_check_at_the_start_catches_a_planted_fault_and_keeps_the_other_kernels(
     monkeypatch, owner, name, wrong, parts, reason

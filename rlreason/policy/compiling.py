@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from rlreason.policy.kernels.check import compare, reason_for
+from rlreason.policy.layout import layout_of
+from rlreason.policy.replay import Replay, tensors_in, watched_inductor, watching
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,9 @@ class BlockCompiler:
     """Runs blocks compiled where it can. It notes in `fallbacks` why it cannot."""
 
     def __init__(self, fallbacks: dict[str, str]) -> None:
-        self._compiled = torch.compile(_traced, fullgraph=True, dynamic=True, options=_BUILDING)
+        self._compiled = torch.compile(
+            _traced, fullgraph=True, dynamic=True, backend=watched_inductor, options=_BUILDING
+        )
         self._fallbacks = fallbacks
         self._examples: dict[nn.Module, Example] = {}
         self._is_recording = False
@@ -55,6 +59,7 @@ class BlockCompiler:
         self._said: set[str] = set()
         self._failed: set[bool] = set()  # whether passes with a gradient, or those without, cannot be compiled
         self._given_up: set[tuple[nn.Module, bool]] = set()  # a block, and whether it records a gradient
+        self._replays: dict[nn.Module, Replay] | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -65,8 +70,31 @@ class BlockCompiler:
         finally:
             self._is_recording = False
 
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Inside, the blocks keep their weights and their form, so a decoding step can repeat the last one's calls."""
+        self._replays = {}
+        try:
+            yield
+        finally:
+            self._replays = None
+
     def run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        options = {name: _unviewed(value) for name, value in options.items()}
+        if self._replays is None or not layout_of(options["layout"]).repeats:
+            return self._run(block, forward, args, _unviewed(options))
+        arguments = tensors_in(args, options)
+        replay = self._replays.get(block)
+        if replay and replay.fits(arguments):
+            return replay.run(arguments)
+        options = _unviewed(options)
+        with watching() as calls:
+            output = self._run(block, forward, args, options)
+        replay = Replay.of(calls[0], tensors_in(args, options), output) if len(calls) == 1 else None
+        if replay:
+            self._replays[block] = replay
+        return output
+
+    def _run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._is_recording:
             alike = (given[0] for given, _ in self._examples.values() if given[0].shape == args[0].shape)
             self._examples[block] = (next(alike, args[0]), *args[1:]), options  # one hidden state serves all
@@ -92,8 +120,6 @@ class BlockCompiler:
     def _build(self, block: nn.Module, forward: Forward) -> None:
         """Compile the block as it is set up now, and give up on such passes unless it equals the uncompiled one."""
         passes = "Training" if torch.is_grad_enabled() else "Inference"
-        logger.info(f"Compiling a block for {passes.lower()}.")
-        self._builds += 1
         (hidden, *rest), options = self._examples[block]
         args = _like_any_block((hidden.detach(), *rest))
         is_rounded = torch.is_autocast_enabled(hidden.device.type)
@@ -104,6 +130,10 @@ class BlockCompiler:
                 shape_settings.patch(use_duck_shape=False),  # type: ignore[attr-defined]
                 saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # hides the trial from checkpointing
             ):
+                if self._run_built(forward, args, options) is not None:  # it is the pass that differs, not the block
+                    return
+                logger.info(f"Compiling a block for {passes.lower()}.")
+                self._builds += 1
                 actual = _results(block, args[0], self._compiled(forward, args, options))
                 expected = _results(block, args[0], forward(*args, **options))
             for own, plain in zip(actual, expected, strict=True):
@@ -121,11 +151,15 @@ class BlockCompiler:
             logger.warning(f"{outcome}, and slower, because {reason}.")
 
 
-def _unviewed(value: Any) -> Any:
-    """Detach a tensor that needs no gradient. Given a view, torch would tie the graph to the shape of its base."""
-    if type(value) is tuple:
-        return tuple(map(_unviewed, value))
-    return value.detach() if isinstance(value, Tensor) and not value.requires_grad else value
+def _unviewed(options: dict[str, Any]) -> dict[str, Any]:
+    """Detach the tensors that need no gradient. Given a view, torch would tie the graph to the shape of its base."""
+
+    def detached(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(detached, value))
+        return value.detach() if isinstance(value, Tensor) and not value.requires_grad else value
+
+    return {name: detached(value) for name, value in options.items()}
 
 
 def _like_any_block(args: tuple[Any, ...]) -> tuple[Any, ...]:

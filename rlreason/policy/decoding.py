@@ -80,6 +80,8 @@ class OneToken(Layout):
         kernels: Of which it uses paged attention.
     """
 
+    repeats = True
+
     def __init__(self, cache: Cache, tables: Mapping[Reach, Tensor], indices: Tensor, kernels: Kernels) -> None:
         self.indices = indices
         self._cache = cache

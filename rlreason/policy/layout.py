@@ -19,6 +19,7 @@ class Layout(ABC):
     """The tokens of a pass are one row. `attend` and `recur` are called once for each of their layers, in order."""
 
     indices: Tensor  # [tokens]: how many tokens precede each one in its own sequence
+    repeats = False  # whether the next pass is likely to differ from this one only in its values
 
     @abstractmethod
     def attend(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> tuple[Tensor, Tensor | None]:

@@ -205,6 +205,7 @@ class Policy(nn.Module):
             prepared_once(self.model, rearrange=not self.compiles),
             self._cast_once(),
             self._casts.used_by(self.model.get_output_embeddings()),
+            self._blocks.compiler.replaying() if self._blocks.compiler else nullcontext(),
         ):
             yield
 

@@ -20,8 +20,13 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all graphs, and their pool with them. They go together: freeing one frees cuBLAS's space for all."""
+        self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle()
-        self.newest: torch.cuda.CUDAGraph | None = None  # a pool lasts only as long as one of its graphs
 
     def record(self, step: Step) -> Step:
         """Run the step once, which builds its kernels, and return a function that replays it."""
@@ -36,7 +41,7 @@ class Recorder:
                 step()
             finally:
                 graph.capture_end()
-        self.newest = graph
+        self._graphs.append(graph)
         return graph.replay
 
     def check(self, step: Step, results: Sequence[Tensor], states: Sequence[Tensor]) -> None:

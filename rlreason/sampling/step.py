@@ -88,6 +88,8 @@ class Decoder:
     def forget(self) -> None:
         """Drop the graphs, which hold the addresses of a cache and of weights."""
         self._graphs.clear()
+        if self._recorder:
+            self._recorder.forget()
 
     def run(
         self,

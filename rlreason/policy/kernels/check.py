@@ -1,5 +1,6 @@
 """Choosing the kernels. A GPU's form is taken only if it equals the plain one, on this device and in this dtype."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,6 +11,7 @@ from torch import Tensor
 from rlreason.errors import is_out_of_memory
 from rlreason.policy.kernels.forms import PLAIN, Kernels
 from rlreason.policy.kernels.types import PAGE, HeadOptions, Kind, LayerShape, Pages, Reach, Text
+from rlreason.runtime.precision import deterministic
 
 # The plain forms run in float32, from the same rounded inputs. So these bound one kernel's own rounding.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.03}
@@ -54,9 +56,10 @@ class Trial:
             output, lse = attention.forward(query, key, value, kind)
             yield output
             lse = output if lse is None else lse
-            by_query, by_key, by_value, *by_sinks = attention.backward(
-                random(*output.shape), query, key, value, output, lse, kind
-            )
+            with deterministic(self.device, strictly=True):  # as in a run, where it decides torch's kernels
+                by_query, by_key, by_value, *by_sinks = attention.backward(
+                    random(*output.shape), query, key, value, output, lse, kind
+                )
             yield from (by_query[1:], by_key, by_value)  # the first token has one key, and so may have no gradient
             yield from (gradient[None] for gradient in by_sinks)
 
@@ -65,7 +68,7 @@ class Trial:
         numbers = torch.arange(8, device=self.device)
         tokens, logprobs = kernels.draw(logits, 2**62 + numbers * 3**30, numbers * 1000, 0.7)
         yield tokens
-        yield logprobs[:, None]
+        yield logprobs.exp()[:, None]
 
     def head(self, kernels: Kernels, dtype: torch.dtype) -> Iterator[Tensor]:
         random = self._random(dtype)
@@ -75,7 +78,10 @@ class Trial:
         options = self.head_options._replace(temperature=0.7, with_entropy=True)
         with torch.enable_grad():
             scores = kernels.head(states, weight, bias, targets, options)
-        yield from scores.detach().T[:, None]
+        # Measured from a flat distribution's, or their size would hide an error of a third of a nat.
+        logprobs, entropies = scores.detach().T
+        flat = math.log(self.vocabulary)
+        yield torch.cat([logprobs + flat, entropies - flat, torch.ones_like(logprobs)])[None]
         for gradient in torch.autograd.grad(scores, inputs, random(8, 2).float()):
             yield gradient.flatten()[None]
 

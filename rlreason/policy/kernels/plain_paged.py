@@ -1,10 +1,22 @@
 """Attention for one new token a row, over a paged cache, in torch's own operators."""
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from rlreason.policy.kernels.types import PAGE, Kind, Pages, Reach
+
+
+class _Plan(NamedTuple):
+    """The indices that all layers of one shape share. Cells count a flattened tensor's elements."""
+
+    key_cells: Tensor  # where the new keys go
+    value_cells: Tensor
+    query_cells: Tensor  # each query once for each of its row's pages
+    key_bags: tuple[Tensor, Tensor]  # a bag for each row, head and page
+    value_bags: tuple[Tensor, Tensor]  # and for each row and head
 
 
 class PlainPaged:
@@ -30,37 +42,51 @@ class PlainPaged:
         held = (numbers[:, :, None] * PAGE + torch.arange(PAGE, device=table.device)).flatten(1)
         visible = (held >= reach.first(index).clamp(min=0)) & (held <= index)
         self._bias = torch.where(visible, 0.0, -torch.inf)[:, None]
-        self._bags: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        self._plans: dict[tuple[torch.Size, ...], _Plan] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, pages: Pages, kind: Kind) -> Tensor:
         """Store the new keys and values, and attend. All are `[rows, heads, size]`."""
-        pages.keys[self._pages, :, :, self._places] = key
-        pages.values[self._pages, :, self._places] = value
+        rows, heads, key_size = query.shape
+        shapes = query.shape, value.shape
+        if shapes not in self._plans:
+            self._plans[shapes] = self._plan(heads, key_size, *value.shape[1:])
+        plan = self._plans[shapes]
+        pages.keys.view(-1).index_copy_(0, plan.key_cells, key.view(-1))
+        pages.values.view(-1).index_copy_(0, plan.value_cells, value.view(-1))
 
         # The scores stay in float32: bfloat16 is too coarse for the large ones that some models produce.
-        rows, heads, _ = query.shape
-        width = self._table.size(1)
-        repeated = query.float()[:, :, None].expand(-1, -1, width, -1)
-        scores = self._weighted_sums(pages.keys.float(), repeated, pages_in_a_sum=1)
+        repeated = query.float().take(plan.query_cells)
+        scores = _weighted_sums(pages.keys.view(-1, PAGE).float(), *plan.key_bags, repeated)
         scores = self._bias.add(scores.view(rows, heads, -1), alpha=kind.scale)
         if kind.sinks is None:
-            weights = scores.softmax(dim=-1)
+            weights = scores.softmax(-1)
         else:
             mass = scores.logsumexp(dim=-1, keepdim=True).logaddexp(kind.sinks.float()[:, None])
             weights = (scores - mass).exp()
-        return self._weighted_sums(pages.values, weights.to(value.dtype), pages_in_a_sum=width).view(rows, heads, -1)
+        lines = pages.values.view(-1, value.size(2))
+        return _weighted_sums(lines, *plan.value_bags, weights.view(-1).type_as(value)).view(rows, heads, -1)
 
-    def _weighted_sums(self, store: Tensor, weights: Tensor, pages_in_a_sum: int) -> Tensor:
-        """Sum `store` over its third axis, for each row and query head. `weights` is `[rows, heads, ...]`."""
-        _, key_heads, depth, _ = store.shape
-        heads = weights.size(1)
-        sizes = (heads, key_heads, depth, pages_in_a_sum)
-        if sizes not in self._bags:
-            device = store.device
-            key_head = torch.arange(heads, device=device, dtype=torch.int32) // (heads // key_heads)
-            matrices = self._table[:, None] * key_heads + key_head[:, None]
-            lines = (matrices[..., None] * depth + torch.arange(depth, device=device, dtype=torch.int32)).flatten()
-            starts = torch.arange(0, len(lines), depth * pages_in_a_sum, device=device, dtype=torch.int32)
-            self._bags[sizes] = lines, starts
-        lines, starts = self._bags[sizes]
-        return embedding_bag(lines, store.flatten(0, 2), starts, mode="sum", per_sample_weights=weights.flatten())
+    def _plan(self, heads: int, key_size: int, key_heads: int, value_size: int) -> _Plan:
+        rows, width = self._table.shape
+        count = partial(torch.arange, device=self._table.device)
+        written = (self._pages[:, None] * key_heads + count(key_heads))[..., None]
+        places = self._places[:, None, None]
+        key_head = count(heads, dtype=torch.int32) // (heads // key_heads)
+        read = (self._table[:, None] * key_heads + key_head[:, None])[..., None]
+
+        def bags(lines_a_page: int, lines_a_bag: int) -> tuple[Tensor, Tensor]:
+            lines = (read * lines_a_page + count(lines_a_page, dtype=torch.int32)).flatten()
+            return lines, count(0, len(lines), lines_a_bag, dtype=torch.int32)
+
+        return _Plan(
+            key_cells=((written * key_size + count(key_size)) * PAGE + places).flatten(),
+            value_cells=((written * PAGE + places) * value_size + count(value_size)).flatten(),
+            query_cells=count(rows * heads * key_size).view(-1, 1, key_size).expand(-1, width, -1).flatten(),
+            key_bags=bags(key_size, key_size),
+            value_bags=bags(PAGE, PAGE * width),
+        )
+
+
+def _weighted_sums(store: Tensor, lines: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """Sum the `lines` of a matrix, in bags that begin at `starts`."""
+    return torch.embedding_bag(store, lines, starts, per_sample_weights=weights)[0]
