@@ -1,6 +1,7 @@
 """What we use of other libraries that they do not promise to keep. Each use has one file, and a test here."""
 
 import ast
+import inspect
 import re
 from functools import wraps
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from transformers import AutoModelForCausalLM
 from rlreason.callbacks import Checkpoints
 from rlreason.policy import compiling
 from rlreason.policy.kernels.gpu_attention import TritonPacked
+from rlreason.policy.kernels.plain_packed import PlainPacked
 from rlreason.policy.kernels.types import Kind, Reach, Text
 
 ROOT = Path(__file__).parents[1]
@@ -231,11 +233,29 @@ def test_autograds_nodes_show_their_inputs_and_a_view_its_base():
 
 
 @used_by("rlreason/policy/compiling.py", "torch", "_dynamo", "_config", "the compiler's settings")
+@used_by("rlreason/policy/replay.py", "torch", "_inductor")
 def test_the_compiler_knows_our_settings():
     """torch refuses an unknown one at once, with or without a GPU."""
-    compiling.BlockCompiler({})
+    torch.compile(abs, options=compiling._BUILDING)
+    assert list(inspect.signature(torch._inductor.compile).parameters) == ["gm", "example_inputs", "options"]
     with torch._dynamo.config.patch(compiling._TRACING), compiling.shape_settings.patch(use_duck_shape=False):
         assert torch._dynamo.config.specialize_float
+
+
+@used_by(
+    "rlreason/policy/kernels/plain_packed.py",
+    "torch",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
+def test_the_cpus_attention_has_a_backward_pass_that_takes_its_log_sum_exp():
+    query, key, value = (torch.randn(5, heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    attention, kind = PlainPacked([Text(0, 5)], Reach(), torch.device("cpu")), Kind(0.5, Reach(), None)
+    output, lse = attention.forward(query, key, value, kind)
+    expected = torch.autograd.grad(output.sum(), [query, key, value])
+    with torch.no_grad():
+        actual = attention.backward(torch.ones_like(output), query, key, value, output, lse, kind)
+    torch.testing.assert_close(actual, list(expected))
 
 
 @used_by("rlreason/policy/casts.py", "torch", "_parameters")

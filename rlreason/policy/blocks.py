@@ -25,10 +25,11 @@ class Blocks:
 
     def _forward(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Unlike transformers' own checkpointing, this works in eval mode."""
-        run = partial(self._run, block, forward, options)
         if self.checkpointing and torch.is_grad_enabled():
+            run = partial(self._run, block, forward, options)
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-        return run(*args)
+        replayed = self.compiler.replay(block, args, options) if self.compiler else None
+        return self._run(block, forward, options, *args) if replayed is None else replayed
 
     def _run(self, block: nn.Module, forward: Callable[..., Any], options: dict[str, Any], *args: Any) -> Any:
         with self._casts.used_by(block):

@@ -79,14 +79,17 @@ class BlockCompiler:
         finally:
             self._replays = None
 
+    def replay(self, block: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        """Return the block's output if its last call in this decoding loop can be repeated for these arguments."""
+        replay = self._replays.get(block) if self._replays else None
+        if replay and "layout" in options and layout_of(options["layout"]).repeats:
+            return replay.run(tensors_in(args, options))
+        return None
+
     def run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if self._replays is None or not layout_of(options["layout"]).repeats:
-            return self._run(block, forward, args, _unviewed(options))
-        arguments = tensors_in(args, options)
-        replay = self._replays.get(block)
-        if replay and replay.fits(arguments):
-            return replay.run(arguments)
         options = _unviewed(options)
+        if self._replays is None or not layout_of(options["layout"]).repeats:
+            return self._run(block, forward, args, options)
         with watching() as calls:
             output = self._run(block, forward, args, options)
         replay = Replay.of(calls[0], tensors_in(args, options), output) if len(calls) == 1 else None
@@ -163,10 +166,15 @@ def _unviewed(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _like_any_block(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With frozen embeddings the first block's input needs no gradient, which would take a graph of its own."""
-    if torch.is_grad_enabled() and not args[0].requires_grad:
-        return args[0].detach().requires_grad_(), *args[1:]
-    return args
+    """Make the states need a gradient in training. Frozen embeddings give none, which would take a graph of its own."""
+    if not torch.is_grad_enabled():
+        return args
+    return tuple(
+        each.detach().requires_grad_()
+        if torch.is_tensor(each) and each.is_floating_point() and not each.requires_grad
+        else each
+        for each in args
+    )
 
 
 def _results(block: nn.Module, hidden: Tensor, output: Any) -> list[Tensor]:

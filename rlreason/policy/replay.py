@@ -66,10 +66,10 @@ class Replay(NamedTuple):
             return cls([argument.shape for argument in arguments], call.graph, inputs, gaps)
         return None
 
-    def fits(self, arguments: list[Tensor]) -> bool:
-        return self.shapes == [argument.shape for argument in arguments]
-
-    def run(self, arguments: list[Tensor]) -> Tensor:
+    def run(self, arguments: list[Tensor]) -> Tensor | None:
+        """Return None if the arguments have other shapes."""
+        if self.shapes != [argument.shape for argument in arguments]:
+            return None
         inputs = self.inputs.copy()
         for gap, place in self.gaps.items():
             inputs[gap] = arguments[place]
@@ -77,5 +77,10 @@ class Replay(NamedTuple):
 
 
 def tensors_in(args: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
-    values = (each for value in (*args, *options.values()) for each in (value if type(value) is tuple else [value]))
-    return [value for value in values if isinstance(value, Tensor)]
+    found = []
+    for value in (*args, *options.values()):
+        if type(value) is Tensor:
+            found.append(value)
+        elif type(value) is tuple:
+            found += [each for each in value if type(each) is Tensor]
+    return found

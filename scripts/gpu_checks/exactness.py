@@ -1,6 +1,7 @@
 """Which results are the same bit for bit, in bfloat16. Each check gives `findings`."""
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from rlreason.callbacks import Checkpoints
 from rlreason.sampling import BuiltinSampler
 
 LEARNING_RATE = 1e-4  # large enough to change the weights in bfloat16 too
+MANY_ROWS = 256
 FEW_ROWS = 3
 
 
@@ -44,6 +46,8 @@ def invariance(bench: Bench, workload: Workload, split_k: bool) -> Figures:
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
         condition = ", without split-K"
+    if bench.device == "cuda":  # as many rows as a run has by default, for which cuBLAS may choose other kernels
+        workload = replace(workload, prompts=MANY_ROWS // workload.group_size, mean_length=40, max_new_tokens=100)
     whole = train(bench, workload, steps=1)
     cut = train(bench, workload, steps=1, sampler=BuiltinSampler(batch_size=FEW_ROWS))
     pairs = list(zip(whole.samples, cut.samples, strict=True))

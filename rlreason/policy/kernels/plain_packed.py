@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,19 @@ class _Block(NamedTuple):
     def seen(self, states: Tensor) -> Tensor:
         return torch.cat([states[self.prefix], states[self.own]])
 
+    @property
+    def padding(self) -> int:
+        """The queries to put first, since the causal kernel needs one for every key."""
+        keys = self.prefix.stop - self.prefix.start + self.own.stop - self.own.start
+        return keys - (self.queries.stop - self.queries.start) if self.mask is None else 0
+
+    def padded(self, states: Tensor) -> Tensor:
+        return _heads_first(pad(states[self.queries], (0, 0, 0, 0, self.padding, 0)))
+
+    def options(self, query: Tensor, kind: Kind) -> dict[str, Any]:
+        mask = None if self.mask is None else self.mask.to(query.dtype)
+        return {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": kind.scale}
+
 
 class PlainPacked:
     """Serves all the layers of one reach, for one pass. Queries, keys and values are `[tokens, heads, size]`."""
@@ -38,25 +51,33 @@ class PlainPacked:
         self._blocks = [block for bundle in _bundles(texts) for block in self._cut(bundle, reach)]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> tuple[Tensor, Tensor | None]:
-        """Return the output. This form needs no log-sum-exp for its backward pass."""
-        outputs = [_attend(query[b.queries], b.seen(key), b.seen(value), b.mask, kind) for b in self._blocks]
-        return torch.cat(outputs), None
+        """Return the output and, if the backward pass can use it, the `[heads, tokens]` log-sum-exp."""
+        if not _has_own_backward(query, value, kind):
+            outputs = [_attend(query[b.queries], b.seen(key), b.seen(value), b.mask, kind) for b in self._blocks]
+            return torch.cat(outputs), None
+        output = torch.empty_like(query)
+        lse = query.new_empty(query.size(1), len(query), dtype=torch.float32)
+        for block in self._blocks:
+            inputs = block.padded(query), _heads_first(block.seen(key)), _heads_first(block.seen(value))
+            own, own_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, **block.options(query, kind)
+            )
+            output[block.queries] = own[0, :, block.padding :].transpose(0, 1)
+            lse[:, block.queries] = own_lse[0, :, block.padding :]
+        return output, lse
 
     def backward(
         self, by_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, kind: Kind
     ) -> list[Tensor]:
-        """Return the gradients by the query, the key, the value and any sinks. Each block runs again for that."""
+        """Return the gradients by the query, the key, the value and any sinks."""
         sinks = [] if kind.sinks is None else [kind.sinks]
         wholes = [query, key, value, *sinks]
         totals = [whole.new_zeros(whole.shape, dtype=torch.float32) for whole in wholes]
         for block in self._blocks:
-            parts = [query[block.queries], block.seen(key), block.seen(value), *sinks]
-            parts = [part.detach().requires_grad_() for part in parts]
-            with torch.enable_grad():
-                again = _attend(
-                    parts[0], parts[1], parts[2], block.mask, kind._replace(sinks=parts[3]) if sinks else kind
-                )
-            gradients = torch.autograd.grad(again, parts, by_output[block.queries])
+            if _has_own_backward(query, value, kind):
+                gradients = _cpu_gradients(block, by_output, query, key, value, output, lse, kind)
+            else:
+                gradients = _recomputed_gradients(block, by_output, query, key, value, kind)
             totals[0][block.queries] = gradients[0]
             shared = block.prefix.stop - block.prefix.start
             for total, gradient in zip(totals[1:3], gradients[1:3], strict=True):
@@ -95,6 +116,41 @@ class PlainPacked:
             done += sum(part)
 
 
+def _has_own_backward(query: Tensor, value: Tensor, kind: Kind) -> bool:
+    """Whether the CPU's kernel fits, whose backward pass can be called without running the block again."""
+    return query.is_cpu and kind.sinks is None and query.size(2) == value.size(2)
+
+
+def _cpu_gradients(
+    block: _Block, by_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, kind: Kind
+) -> Sequence[Tensor]:
+    by_query, by_key, by_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        block.padded(by_output),
+        block.padded(query),
+        _heads_first(block.seen(key)),
+        _heads_first(block.seen(value)),
+        block.padded(output),
+        block.padded(lse.T[..., None])[..., 0],
+        **block.options(query, kind),
+    )
+    return [gradient[0].transpose(0, 1) for gradient in (by_query[:, :, block.padding :], by_key, by_value)]
+
+
+def _recomputed_gradients(
+    block: _Block, by_output: Tensor, query: Tensor, key: Tensor, value: Tensor, kind: Kind
+) -> Sequence[Tensor]:
+    parts = [query[block.queries], block.seen(key), block.seen(value), kind.sinks]
+    inputs = [part.detach().requires_grad_() for part in parts if part is not None]
+    query, key, value, *sinks = inputs
+    with torch.enable_grad():
+        again = _attend(query, key, value, block.mask, kind._replace(sinks=sinks[0]) if sinks else kind)
+    return torch.autograd.grad(again, inputs, by_output[block.queries])
+
+
+def _heads_first(states: Tensor) -> Tensor:
+    return states.transpose(0, 1)[None]
+
+
 def _bundles(texts: Sequence[Text]) -> list[list[Text]]:
     """Join neighbouring short texts that have the same prefix."""
     bundles: list[list[Text]] = []
@@ -120,7 +176,7 @@ def _mask(before: int, lengths: tuple[int, ...], reach: Reach, device: torch.dev
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kind: Kind) -> Tensor:
     tokens = len(query)
     width = value.size(-1)
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    query, key, value = map(_heads_first, (query, key, value))
     if kind.sinks is not None:
         query, key, value = _with_sink(query, key, value, kind.sinks / kind.scale)
         mask = None if mask is None else pad(mask, (1, 0))

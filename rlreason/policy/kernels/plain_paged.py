@@ -51,8 +51,8 @@ class PlainPaged:
         if shapes not in self._plans:
             self._plans[shapes] = self._plan(heads, key_size, *value.shape[1:])
         plan = self._plans[shapes]
-        pages.keys.view(-1).index_copy_(0, plan.key_cells, key.view(-1))
-        pages.values.view(-1).index_copy_(0, plan.value_cells, value.view(-1))
+        pages.keys.view(-1).index_put_((plan.key_cells,), key)
+        pages.values.view(-1).index_put_((plan.value_cells,), value)
 
         # The scores stay in float32: bfloat16 is too coarse for the large ones that some models produce.
         repeated = query.float().take(plan.query_cells)
@@ -79,8 +79,8 @@ class PlainPaged:
             return lines, count(0, len(lines), lines_a_bag, dtype=torch.int32)
 
         return _Plan(
-            key_cells=((written * key_size + count(key_size)) * PAGE + places).flatten(),
-            value_cells=((written * PAGE + places) * value_size + count(value_size)).flatten(),
+            key_cells=(written * key_size + count(key_size)) * PAGE + places,
+            value_cells=(written * PAGE + places) * value_size + count(value_size),
             query_cells=count(rows * heads * key_size).view(-1, 1, key_size).expand(-1, width, -1).flatten(),
             key_bags=bags(key_size, key_size),
             value_bags=bags(PAGE, PAGE * width),
