@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from rlreason.callbacks.best_weights import BestWeights
 from rlreason.errors import require, suggestion, writing
 from rlreason.policy.export import export_weights
-from rlreason.policy.hub import HubRepository
+from rlreason.policy.upload import HubRepository
 from rlreason.runtime.checkpoint import read_checkpoint
 from rlreason.runtime.distributed import on_rank_zero
 from rlreason.runtime.folder import FolderWriter

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from rlreason.advantage_state import state_kept
+from rlreason.chat.template import read_template
 from rlreason.checks import check_counts, check_kinds, check_lag, check_sampling
 from rlreason.data.batch import ProblemStream, TrainingBatch, batch_at
 from rlreason.data.module import ValidationBatch, observe
@@ -19,7 +20,6 @@ from rlreason.lifecycle import Lifecycle
 from rlreason.objectives import Clipped, Objective
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.source import LoRA, ModelSource
-from rlreason.policy.template import read_template
 from rlreason.rewards import Scorer
 from rlreason.rollout import Rollout
 from rlreason.sampling import BuiltinSampler, Sampler, SamplingSettings, ValidationSampling

@@ -247,7 +247,7 @@ def _necessary_flops(model: Any, rollout: Any, frozen: bool) -> float:
 
 def _matrix_rate(config: Any, dtype: torch.dtype) -> float:
     """The best FLOP/s of a large product of the model's own shape, by torch's default library or by oneDNN."""
-    from rlreason.policy.cpu_linear import OneDNNProduct
+    from rlreason.policy.fast.cpu_linear import OneDNNProduct
 
     options: dict[str, Any] = {"dtype": dtype, "device": "cuda" if CUDA else "cpu"}
     inputs, weight = (torch.randn(rows, config.hidden_size, **options) for rows in (4096, config.intermediate_size))

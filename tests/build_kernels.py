@@ -13,9 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from rlreason.policy.kernels.gpu_attention import TritonPacked, TritonPaged
-from rlreason.policy.kernels.gpu_head import fused_draw, fused_scores
-from rlreason.policy.kernels.types import PAGE, HeadOptions, Kind, Pages, Reach, Text
+from rlreason.policy.fast.kernels.gpu_attention import TritonPacked, TritonPaged
+from rlreason.policy.fast.kernels.gpu_head import fused_draw, fused_scores
+from rlreason.policy.fast.kernels.types import PAGE, HeadOptions, Kind, Pages, Reach, Text
 
 # Heads, key heads, their size, the reach, sinks, and the dtype.
 LAYERS = {

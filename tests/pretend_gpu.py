@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from rlreason.policy import model as policy_model
-from rlreason.policy.kernels import check
+from rlreason.policy.fast.kernels import check
 from rlreason.policy.loading import quantised_layers
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")

@@ -20,13 +20,13 @@ from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import Checkpoints, FinalModel
 from rlreason.cli import main
 from rlreason.policy import model as policy_model
-from rlreason.policy.adapters import Adapter
 from rlreason.policy.export import export_weights
-from rlreason.policy.folding import adapter_folded
 from rlreason.policy.loading import quantised_layers
+from rlreason.policy.lora.adapters import Adapter
+from rlreason.policy.lora.folding import adapter_folded
 from rlreason.policy.shape import check_adapter, model_shape
 from rlreason.policy.source import ModelSource
-from rlreason.sampling.vllm_common import checkpoint_weights, sync_obstacle
+from rlreason.sampling.vllm.common import checkpoint_weights, sync_obstacle
 
 RELEASED = Path(__file__).with_name("released") / "format-1-experts"
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}

@@ -12,7 +12,7 @@ from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import Checkpoints, FinalModel
 from rlreason.policy.export import export_weights
 from rlreason.policy.source import ModelSource
-from rlreason.sampling.vllm_common import sync_obstacle
+from rlreason.sampling.vllm.common import sync_obstacle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 

@@ -9,7 +9,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["errors", "problem", "functional", "intervals", "finders"],
     ["imports", "settings", "rollout", "runtime", "metrics", "sandbox"],
-    ["report", "rewards", "tasks", "advantage", "policy"],
+    ["report", "rewards", "tasks", "advantage", "chat"],
+    ["policy"],
     ["advantage_state", "data", "sampling", "envs"],
     ["collect", "learn"],
     ["checks", "memory", "objectives"],

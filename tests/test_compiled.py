@@ -22,7 +22,7 @@ from torch._dynamo.utils import counters
 
 from rlreason import LoRA, PolicyLoss
 from rlreason.cli import main
-from rlreason.policy import compiling
+from rlreason.policy.fast import compiling
 
 pytestmark = pytest.mark.compiled
 

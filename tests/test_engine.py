@@ -15,7 +15,7 @@ from support import fit, plain_model
 from torch.distributed.tensor import DTensor, init_device_mesh
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 
-from rlreason.policy import decoding
+from rlreason.policy.fast import decoding
 from rlreason.sampling import BuiltinSampler, Request
 from rlreason.sampling.step import Batch
 

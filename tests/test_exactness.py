@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlreason import PolicyLoss
 from rlreason.callbacks import DMPO, GRPO, Reinforce
-from rlreason.policy import cpu_linear
-from rlreason.policy.cpu_linear import OneDNNProduct
 from rlreason.policy.encoder import PromptEncoder
-from rlreason.policy.kernels.plain_packed import PlainPacked
-from rlreason.policy.kernels.types import Reach
+from rlreason.policy.fast import cpu_linear
+from rlreason.policy.fast.cpu_linear import OneDNNProduct
+from rlreason.policy.fast.kernels.plain_packed import PlainPacked
+from rlreason.policy.fast.kernels.types import Reach
+from rlreason.policy.fast.packing import group_texts
+from rlreason.policy.fast.passes import Branches
 from rlreason.policy.model import Policy
-from rlreason.policy.packing import group_texts
-from rlreason.policy.passes import Branches
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
 

@@ -12,11 +12,11 @@ from tiny_models import ARCHITECTURES
 
 from rlreason import LoRA
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.fast.passes import Route, plain_outputs
 from rlreason.policy.loading import quantised_layers
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Route, plain_outputs
 from rlreason.policy.source import ModelSource
-from rlreason.sampling.vllm_common import sync_obstacle
+from rlreason.sampling.vllm.common import sync_obstacle
 
 (TABLE,) = re.findall(r"(?ms)^\| Family \|.*?\n\n", (Path(__file__).parents[1] / "docs/models.md").read_text())
 HEADER, _, *ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in TABLE.strip().splitlines())

@@ -6,7 +6,7 @@ from support import assert_same, fit
 from test_exactness import SGD, load
 
 from rlreason import LoRA
-from rlreason.policy.passes import Branches, packed_outputs
+from rlreason.policy.fast.passes import Branches, packed_outputs
 
 BF16 = {"precision": "bf16-mixed"}
 

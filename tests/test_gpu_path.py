@@ -11,11 +11,11 @@ from support import assert_same, fit, plain_model, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.policy.encoder import PromptEncoder
-from rlreason.policy.kernels import check, gpu_attention, gpu_head, triton_attention, triton_logits
-from rlreason.policy.kernels.forms import PLAIN
-from rlreason.policy.kernels.types import HeadOptions, LayerShape, Reach
+from rlreason.policy.fast.kernels import check, gpu_attention, gpu_head, triton_attention, triton_logits
+from rlreason.policy.fast.kernels.forms import PLAIN
+from rlreason.policy.fast.kernels.types import HeadOptions, LayerShape, Reach
+from rlreason.policy.fast.passes import Branches
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler, graphs
 from rlreason.sampling.step import Batch, Decoder

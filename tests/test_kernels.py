@@ -6,15 +6,15 @@ import pytest
 import torch
 from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
 
-from rlreason.policy.kernels import gpu_head
-from rlreason.policy.kernels.gpu_attention import TritonPacked, TritonPaged
-from rlreason.policy.kernels.gpu_head import fused_draw, fused_scores
-from rlreason.policy.kernels.plain_draw import plain_draw
-from rlreason.policy.kernels.plain_head import sliced_scores
-from rlreason.policy.kernels.plain_packed import PlainPacked
-from rlreason.policy.kernels.plain_paged import PlainPaged
-from rlreason.policy.kernels.types import PAGE, HeadOptions, Kind, Pages, Reach, Text
-from rlreason.policy.packing import group_texts
+from rlreason.policy.fast.kernels import gpu_head
+from rlreason.policy.fast.kernels.gpu_attention import TritonPacked, TritonPaged
+from rlreason.policy.fast.kernels.gpu_head import fused_draw, fused_scores
+from rlreason.policy.fast.kernels.plain_draw import plain_draw
+from rlreason.policy.fast.kernels.plain_head import sliced_scores
+from rlreason.policy.fast.kernels.plain_packed import PlainPacked
+from rlreason.policy.fast.kernels.plain_paged import PlainPaged
+from rlreason.policy.fast.kernels.types import PAGE, HeadOptions, Kind, Pages, Reach, Text
+from rlreason.policy.fast.packing import group_texts
 
 pytestmark = pytest.mark.kernels
 

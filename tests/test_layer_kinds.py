@@ -15,13 +15,13 @@ from rlreason import LoRA, PolicyLoss
 from rlreason.callbacks import DMPO
 from rlreason.cli import main
 from rlreason.memory.estimate import Plan, Rollouts, while_sampling
-from rlreason.policy import recurrent
-from rlreason.policy.passes import Branches
-from rlreason.policy.probe import find_routes
+from rlreason.policy.fast import recurrent
+from rlreason.policy.fast.passes import Branches
+from rlreason.policy.fast.probe import find_routes
 from rlreason.policy.shape import check_adapter, model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.sampling import BuiltinSampler
-from rlreason.sampling.vllm_common import sync_obstacle
+from rlreason.sampling.vllm.common import sync_obstacle
 
 WINDOWED = ["gemma", "gemma4", "olmo3", "mistral", "gpt_oss", "llama4"]
 HYBRID = ["qwen3_5", "qwen3_next", "lfm2", "granite_hybrid"]

@@ -21,8 +21,8 @@ from rlreason.memory.check import plan_of
 from rlreason.memory.estimate import while_training
 from rlreason.objectives import CISPO, DPPO, GPG, SAPO, ClipCov, Distillation, FlowRL, KLCov, Objective, TokenScores
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.fast.passes import Branches, prompt_states
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches, prompt_states
 from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.runtime.checkpoint import read_checkpoint

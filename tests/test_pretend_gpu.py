@@ -12,7 +12,7 @@ from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
-from rlreason.policy.kernels import plain_draw, plain_head, plain_packed, plain_paged
+from rlreason.policy.fast.kernels import plain_draw, plain_head, plain_packed, plain_paged
 from rlreason.policy.model import Policy
 from rlreason.sampling import BuiltinSampler, step
 

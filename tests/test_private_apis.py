@@ -21,9 +21,9 @@ from torch.nn.functional import silu
 from transformers import AutoModelForCausalLM
 
 from rlreason.callbacks import Checkpoints
-from rlreason.policy import compiling
-from rlreason.policy.kernels.gpu_attention import TritonPacked
-from rlreason.policy.kernels.types import Kind, Reach, Text
+from rlreason.policy.fast import compiling
+from rlreason.policy.fast.kernels.gpu_attention import TritonPacked
+from rlreason.policy.fast.kernels.types import Kind, Reach, Text
 
 ROOT = Path(__file__).parents[1]
 TOKENS = torch.arange(5, 30)[None]
@@ -32,7 +32,7 @@ PUBLIC = {"_asdict", "_fields", "_replace", "_exit"}  # despite their spelling: 
 OURS = {"_at_", "_mb", "_Player", "_key", "_program", "_loss", "_needs_several_updates", "_own_weights", "_share"}
 OURS |= {"_counts_lag", "_decode", "_order", "_outlines", "_settle", "_supply"}
 # pyproject.toml holds vLLM to one minor release, so that needs no test.
-USES = {("rlreason/sampling/vllm_colocated.py", "_finalizer")}
+USES = {("rlreason/sampling/vllm/colocated.py", "_finalizer")}
 
 
 def used_by(file, library, *names):
@@ -181,7 +181,7 @@ def test_the_parser_lists_its_flags():
     assert "--checkpoints.keep" in parser._option_string_actions
 
 
-@used_by("rlreason/policy/adapters.py", "peft", "_disable_adapters", "_active_adapter", "AuxiliaryTrainingWrapper")
+@used_by("rlreason/policy/lora/adapters.py", "peft", "_disable_adapters", "_active_adapter", "AuxiliaryTrainingWrapper")
 @torch.no_grad()
 def test_pefts_layers_obey_their_switches(tiny):
     from peft.utils import AuxiliaryTrainingWrapper
@@ -204,21 +204,21 @@ def test_pefts_layers_obey_their_switches(tiny):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@used_by("rlreason/rewards/expressions.py", "latex2sympy2_extended", "_Latex2Sympy")
+@used_by("rlreason/rewards/maths/expressions.py", "latex2sympy2_extended", "_Latex2Sympy")
 def test_the_latex_parser_reads_numerals_and_products_through_the_methods_that_we_replace():
-    from rlreason.rewards.expressions import value_of
+    from rlreason.rewards.maths.expressions import value_of
 
     assert str(value_of("2(3) + 0.1")) == "61/10"
 
 
-@used_by("rlreason/policy/cpu_linear.py", "torch", "_linear_pointwise", "_reorder_linear_weight")
+@used_by("rlreason/policy/fast/cpu_linear.py", "torch", "_linear_pointwise", "_reorder_linear_weight")
 def test_torch_multiplies_through_onednn():
     inputs, weight = torch.arange(24.0).view(2, 3, 4), torch.arange(20.0).view(5, 4)
     for each in (weight, weight.T.contiguous().T, torch.ops.mkldnn._reorder_linear_weight(weight, 32)):
         assert torch.equal(torch.ops.mkldnn._linear_pointwise(inputs, each, None, "none", [], ""), inputs @ weight.T)
 
 
-@used_by("rlreason/policy/recompute.py", "torch", "_saved_self", "_saved_other", "_base")
+@used_by("rlreason/policy/fast/recompute.py", "torch", "_saved_self", "_saved_other", "_base")
 def test_autograds_nodes_show_their_inputs_and_a_view_its_base():
     gate, up = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
     activated = silu(gate)
@@ -230,7 +230,7 @@ def test_autograds_nodes_show_their_inputs_and_a_view_its_base():
     assert product.view(-1)._base is product
 
 
-@used_by("rlreason/policy/compiling.py", "torch", "_dynamo", "_config", "the compiler's settings")
+@used_by("rlreason/policy/fast/compiling.py", "torch", "_dynamo", "_config", "the compiler's settings")
 def test_the_compiler_knows_our_settings():
     """torch refuses an unknown one at once, with or without a GPU."""
     compiling.BlockCompiler({})
@@ -238,14 +238,14 @@ def test_the_compiler_knows_our_settings():
         assert torch._dynamo.config.specialize_float
 
 
-@used_by("rlreason/policy/casts.py", "torch", "_parameters")
+@used_by("rlreason/policy/fast/casts.py", "torch", "_parameters")
 def test_a_module_reads_its_weight_from_a_dictionary_that_takes_any_tensor():
     layer = torch.nn.Linear(2, 1, bias=False)
     layer._parameters["weight"] = torch.tensor([[2.0, 3.0]])
     assert layer(torch.ones(2)).item() == 5
 
 
-@used_by("rlreason/policy/kernels/gpu_attention.py", "torch", "_flash_attention_backward")
+@used_by("rlreason/policy/fast/kernels/gpu_attention.py", "torch", "_flash_attention_backward")
 def test_flash_attentions_backward_pass_takes_our_arguments_and_the_log_sum_exp_of_its_forward_pass():
     """On the meta device, which checks the signature and gives the shapes."""
     query, key = (torch.empty(5, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
@@ -280,7 +280,7 @@ def test_a_cast_of_a_module_passes_through_its_childs_apply():
 
 
 @used_by(
-    "rlreason/policy/probe.py",
+    "rlreason/policy/fast/probe.py",
     "transformers",
     *("_attn_implementation", "_attn_implementation_internal", "_can_set_attn_implementation", "_is_stateful"),
 )
@@ -295,7 +295,7 @@ def test_transformers_tells_which_models_can_change_their_attention_and_lets_us_
     assert llama(TOKENS, output_attentions=True).attentions[0].shape == (1, 4, 25, 25)  # sdpa returns no weights
 
 
-@used_by("rlreason/sampling/vllm_common.py", "transformers", "core_model_loading.revert_weight_conversion")
+@used_by("rlreason/sampling/vllm/common.py", "transformers", "core_model_loading.revert_weight_conversion")
 def test_transformers_gives_weights_the_names_that_they_have_in_the_models_files(tiny):
     from safetensors.torch import load_file
     from transformers import AutoModelForImageTextToText

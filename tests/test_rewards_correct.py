@@ -136,7 +136,7 @@ def test_model_text_is_never_evaluated(tmp_path):
     script = """
 import io, json, runpy, sys
 from importlib.util import find_spec
-worker = runpy.run_path(find_spec("rlreason.rewards.worker").origin)
+worker = runpy.run_path(find_spec("rlreason.rewards.maths.worker").origin)
 def requests():
     compiled = []
     sys.addaudithook(lambda event, args: event == "compile" and "31337" in str(args[0]) and compiled.append(args))

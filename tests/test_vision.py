@@ -8,8 +8,8 @@ from support import assert_same, fit, write_rows
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
 from rlreason.callbacks import GRPO, FinalModel
-from rlreason.policy.passes import Branches, Route, plain_outputs
-from rlreason.policy.probe import find_routes
+from rlreason.policy.fast.passes import Branches, Route, plain_outputs
+from rlreason.policy.fast.probe import find_routes
 
 IMAGE_TOKEN = 4
 COLOURS = {"red": "r", "blue": "b"}

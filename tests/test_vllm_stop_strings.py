@@ -3,8 +3,8 @@ from test_stop_strings import WORDS, plain_end
 from vllm_support import Colocated, Remote, Server, draw, started, text_model
 
 from rlreason.policy.encoder import PromptEncoder
-from rlreason.sampling import vllm_colocated, vllm_server
-from rlreason.sampling.vllm_common import checked_sample
+from rlreason.sampling import vllm
+from rlreason.sampling.vllm.common import checked_sample
 
 pytest.importorskip("vllm")
 pytestmark = pytest.mark.vllm
@@ -27,7 +27,7 @@ def test_the_engine_stops_at_the_token_that_completes_a_string(sampler, monkeypa
     assert len(strings) > 3
 
     sent = []
-    for module in (vllm_colocated, vllm_server):
+    for module in (vllm.colocated, vllm.server):
         monkeypatch.setattr(module, "checked_sample", lambda *answer: sent.append(answer[3]) or checked_sample(*answer))
     sampler.policy.encoder = PromptEncoder(sampler.policy.source, stop_strings=strings)
     _, (stopped,) = draw(sampler, ["Go"], count=16, max_new_tokens=24)

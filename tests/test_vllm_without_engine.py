@@ -20,8 +20,8 @@ from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt
 from rlreason.sampling import Request, SamplingSettings, VLLMSampler, VLLMServerSampler, vllm_client
-from rlreason.sampling.vllm_client import Client
-from rlreason.sampling.vllm_common import checked_sample, checkpoint_weights
+from rlreason.sampling.vllm.client import Client
+from rlreason.sampling.vllm.common import checked_sample, checkpoint_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The vLLM server .* Trying again")
 

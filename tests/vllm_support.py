@@ -29,7 +29,7 @@ from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
 from rlreason.sampling import SamplingSettings, VLLMSampler, VLLMServerSampler
 from rlreason.sampling.draw import completion_seeds
-from rlreason.sampling.vllm_client import Client
+from rlreason.sampling.vllm.client import Client
 
 ENGINE = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 # The CPU build crashes if it cuts the prompt of a request with a seed into chunks.

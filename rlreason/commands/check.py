@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from rlreason.commands.parsing import Parser
 from rlreason.data import load_problems
-from rlreason.data.columns import COLUMN_SETTINGS
+from rlreason.data.read.columns import COLUMN_SETTINGS
 from rlreason.errors import RLReasonError, require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards import Scorer
@@ -56,10 +56,10 @@ def inspect(options: list[str]) -> None:
 
 def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:
     """Imports transformers only now, so that inspecting the data alone stays quick."""
+    from rlreason.chat.template import read_template
     from rlreason.envs import Rules
     from rlreason.policy.encoder import PromptEncoder
     from rlreason.policy.source import ModelSource
-    from rlreason.policy.template import read_template
 
     source = ModelSource(
         model.name,

@@ -26,8 +26,8 @@ def export(options: list[str]) -> None:
     import torch
 
     from rlreason.policy.export import export_weights
-    from rlreason.policy.hub import HubRepository
     from rlreason.policy.source import ModelSource
+    from rlreason.policy.upload import HubRepository
     from rlreason.runtime.checkpoint import find_checkpoint, read_checkpoint, read_header
 
     repository = None if settings.push_to_hub is None else HubRepository(settings.push_to_hub, settings.public)

@@ -7,8 +7,8 @@ import torch
 from rlreason.commands.parsing import Parser
 from rlreason.errors import out_of_memory_advice
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.fast.probe import PARTS
 from rlreason.policy.model import Policy
-from rlreason.policy.probe import PARTS
 from rlreason.policy.source import ModelSource
 from rlreason.runtime.precision import default_precision
 

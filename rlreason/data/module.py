@@ -10,8 +10,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 
 from rlreason.data.batch import TrainingBatch, batch_at
-from rlreason.data.columns import Columns
 from rlreason.data.curriculum import Curriculum, Place, ProblemPool, chosen_problems, problems_in, restore, show, stored
+from rlreason.data.read.columns import Columns
 from rlreason.data.sequences import concatenate, interleave, select
 from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
 from rlreason.errors import RLReasonError

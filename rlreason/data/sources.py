@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlreason.data.columns import COLUMN_SETTINGS, Columns
-from rlreason.data.files import Rows, is_readable, read_rows
-from rlreason.data.hub import dataset_rows, open_dataset
 from rlreason.data.mix import OWN_KEYS, OwnSettings, short_names, split_settings, stated_source
-from rlreason.data.prompts import columns_in, dress
-from rlreason.data.rows import Table, read_problems
+from rlreason.data.read.columns import COLUMN_SETTINGS, Columns
+from rlreason.data.read.files import Rows, is_readable, read_rows
+from rlreason.data.read.hub import dataset_rows, open_dataset
+from rlreason.data.read.prompts import columns_in, dress
+from rlreason.data.read.rows import Table, read_problems
 from rlreason.data.sequences import concatenate
 from rlreason.errors import RLReasonError, suggestion
 from rlreason.problem import Problem

@@ -15,7 +15,7 @@ from rlreason.envs.runners import InTurn, OwnThread
 from rlreason.errors import RLReasonError, printable, require, suggestion
 from rlreason.problem import Episode, Message, Problem
 from rlreason.rewards.arguments import own_copy
-from rlreason.rewards.guard import Overdue
+from rlreason.rewards.time_limit import Overdue
 
 
 class EndEpisode(Exception):

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from rlreason.errors import RLReasonError, require
-from rlreason.rewards.guard import Overdue, event_loop, time_limit
+from rlreason.rewards.time_limit import Overdue, event_loop, time_limit
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rlreason.errors import require
 from rlreason.learn.loss import TokenScores
 from rlreason.learn.minibatches import MicroBatch, MiniBatch
+from rlreason.policy.fast.passes import Branches, prompt_states
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches, prompt_states
 from rlreason.rollout import Group
 
 

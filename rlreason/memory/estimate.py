@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Literal
 
-from rlreason.policy.cache import Workload
-from rlreason.policy.kernels.types import MOST_LOGITS, PAGE, Reach
+from rlreason.policy.fast.cache import Workload
+from rlreason.policy.fast.kernels.types import MOST_LOGITS, PAGE, Reach
 from rlreason.policy.shape import NF4_BYTES, ModelShape
 
 _HEADROOM = 0.9  # the share of a device to plan for, which leaves room for the overheads

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, cached_file
 
+from rlreason.chat.stops import StopStrings, call_end_ids, named_stop_ids, turn_end_ids
+from rlreason.chat.template import ChatTemplate
+from rlreason.chat.tool_descriptions import ToolOffer
+from rlreason.chat.turns import Turns
 from rlreason.errors import RLReasonError, import_extra, require
-from rlreason.policy.offer import ToolOffer
 from rlreason.policy.source import ModelSource
-from rlreason.policy.stops import StopStrings, call_end_ids, declared_stop_ids, named_stop_ids, turn_end_ids
-from rlreason.policy.template import ChatTemplate
-from rlreason.policy.turns import Turns
 from rlreason.problem import Problem
 from rlreason.rollout import Prompt, Sample
 
@@ -88,7 +88,7 @@ class PromptEncoder:
         self.context_length: int | None = getattr(source.config.get_text_config(), "max_position_embeddings", None)
         _warn_of_untrained_positions(source)
 
-        own_stops, named_stops = declared_stop_ids(source, self.tokenizer), named_stop_ids(self.tokenizer, stop_tokens)
+        own_stops, named_stops = _declared_stop_ids(source, self.tokenizer), named_stop_ids(self.tokenizer, stop_tokens)
         self._check_known(sorted(named_stops), "model.stop_tokens")
         turn_end = self._turn_end(own_stops, bool(stop_tokens or stop_strings)) if self.uses_template else set()
         self._offer = ToolOffer(self.template, self.tokenizer, tools, tool_format)
@@ -202,6 +202,17 @@ class PromptEncoder:
                 stacklevel=1,
             )
         return set()
+
+
+def _declared_stop_ids(source: ModelSource, tokenizer: Any) -> set[int]:
+    """Return the stop tokens in the model's files. Some are named only by its generation config."""
+    declared = [tokenizer, source.config.get_text_config()]
+    with suppress(OSError):
+        declared.append(GenerationConfig.from_pretrained(source.base_name, revision=source.base_revision or "main"))
+    ids: set[int] = set()
+    for eos in (getattr(settings, "eos_token_id", None) for settings in declared):
+        ids.update([eos] if isinstance(eos, int) else eos or [])
+    return ids
 
 
 def _tags(tokenizer: Any, wanted: Sequence[str], stops: set[int]) -> set[int]:

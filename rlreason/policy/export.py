@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from rlreason.errors import require
-from rlreason.policy.adapters import Adapter
 from rlreason.policy.encoder import load_processor
 from rlreason.policy.loading import dequantised_weight, fingerprint, load_base, quantised_layers
+from rlreason.policy.lora.adapters import Adapter
 from rlreason.policy.source import ADAPTER_NOTE, ModelSource
 
 _CPU = torch.device("cpu")

@@ -12,23 +12,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlreason.errors import import_extra, require
-from rlreason.policy.adapters import Adapter
-from rlreason.policy.blocks import Blocks
-from rlreason.policy.casts import CastWeights
-from rlreason.policy.compiling import BlockCompiler
-from rlreason.policy.cpu_linear import prepared_once, speed_up_linear_layers
 from rlreason.policy.encoder import PromptEncoder
-from rlreason.policy.float32 import keep_results_in_float32
-from rlreason.policy.folding import adapter_folded, sibling_layers
-from rlreason.policy.head import head_options
-from rlreason.policy.kernels.check import Trial, choose_kernels
-from rlreason.policy.kernels.plain_head import logit_scores
-from rlreason.policy.kernels.types import HeadOptions
+from rlreason.policy.fast.blocks import Blocks
+from rlreason.policy.fast.casts import CastWeights
+from rlreason.policy.fast.compiling import BlockCompiler
+from rlreason.policy.fast.cpu_linear import prepared_once, speed_up_linear_layers
+from rlreason.policy.fast.float32 import keep_results_in_float32
+from rlreason.policy.fast.head import head_options
+from rlreason.policy.fast.kernels.check import Trial, choose_kernels
+from rlreason.policy.fast.kernels.plain_head import logit_scores
+from rlreason.policy.fast.kernels.types import HeadOptions
+from rlreason.policy.fast.passes import Branches, Route, packed_outputs, plain_outputs
+from rlreason.policy.fast.probe import Obstacles, find_routes
+from rlreason.policy.fast.recompute import recomputing_cheap_activations
+from rlreason.policy.fast.recurrent import install_mixers
 from rlreason.policy.loading import decoder_blocks, fingerprint, load_base, vision_weights
-from rlreason.policy.passes import Branches, Route, packed_outputs, plain_outputs
-from rlreason.policy.probe import Obstacles, find_routes
-from rlreason.policy.recompute import recomputing_cheap_activations
-from rlreason.policy.recurrent import install_mixers
+from rlreason.policy.lora.adapters import Adapter
+from rlreason.policy.lora.folding import adapter_folded, sibling_layers
 from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
 from rlreason.runtime.distributed import is_sharded, shard, whole_weights, without_gathering

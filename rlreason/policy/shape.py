@@ -14,12 +14,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from rlreason.errors import RLReasonError
-from rlreason.policy.adapters import Adapter
-from rlreason.policy.attention import ATTENTION_TYPES
-from rlreason.policy.folding import adapted_stacks
+from rlreason.policy.fast.attention import ATTENTION_TYPES
 from rlreason.policy.loading import decoder_blocks, vision_weights
+from rlreason.policy.lora.adapters import Adapter
+from rlreason.policy.lora.folding import adapted_stacks
+from rlreason.policy.lora.targets import default_targets, expert_stacks
 from rlreason.policy.source import ModelSource
-from rlreason.policy.targets import default_targets, expert_stacks
 
 NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}  # their settings

@@ -7,8 +7,8 @@ from typing import Any
 from rlreason.errors import RLReasonError
 from rlreason.problem import Completion, Verdict
 from rlreason.rewards.answers import opens_thinking
-from rlreason.rewards.programs import tests
-from rlreason.rewards.verifier import Comparison
+from rlreason.rewards.code.programs import tests
+from rlreason.rewards.maths.verifier import Comparison
 
 
 @dataclass

@@ -18,9 +18,9 @@ from typing import Any
 from rlreason.errors import RLReasonError, require, suggestion
 from rlreason.problem import Completion
 from rlreason.rewards.arguments import VERL_KEYWORDS, own_copy, trl_arguments, verl_arguments
-from rlreason.rewards.guard import event_loop
 from rlreason.rewards.logs import Log
 from rlreason.rewards.reward import Reward, keywords
+from rlreason.rewards.time_limit import event_loop
 
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 

@@ -8,16 +8,17 @@ from collections.abc import Iterable, Sequence
 
 from rlreason.errors import RLReasonError
 from rlreason.problem import Completion, Judgement, Problem
-from rlreason.rewards import builtin, programs
+from rlreason.rewards import builtin
 from rlreason.rewards.answers import after_thinking, answer_key, check_marker, final_answer, opened_answer, tidy
 from rlreason.rewards.builtin import Reading
+from rlreason.rewards.code import programs
 from rlreason.rewards.custom import Caller, checked_number, describe
-from rlreason.rewards.golds import check_golds
-from rlreason.rewards.guard import guarded
+from rlreason.rewards.maths.gold_check import check_golds
+from rlreason.rewards.maths.verifier import Case, Verifier
 from rlreason.rewards.model import RewardModel
 from rlreason.rewards.reward import Reward, RewardSetting, run_rewards
 from rlreason.rewards.roster import Roster
-from rlreason.rewards.verifier import Case, Verifier
+from rlreason.rewards.time_limit import guarded
 
 _LONGEST_TIMEOUT = 10**8  # seconds; timers overflow on huge values
 _LAZY_ROWS_SEEN = 500  # of each data set that makes its rows on demand

@@ -6,8 +6,8 @@ from rlreason.rollout import Prompt, Sample
 from rlreason.sampling.auto import AutoSampler
 from rlreason.sampling.base import Request, Sampler, SamplingSettings, ValidationSampling
 from rlreason.sampling.builtin import BuiltinSampler
-from rlreason.sampling.vllm_colocated import VLLMSampler
-from rlreason.sampling.vllm_server import VLLMServerSampler
+from rlreason.sampling.vllm.colocated import VLLMSampler
+from rlreason.sampling.vllm.server import VLLMServerSampler
 
 SAMPLERS: dict[str, type] = {
     "auto": AutoSampler,

@@ -14,8 +14,8 @@ from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
 from rlreason.sampling.base import Request, Sampler, SamplingSettings
 from rlreason.sampling.builtin import BuiltinSampler
-from rlreason.sampling.vllm_colocated import VLLMSampler
-from rlreason.sampling.vllm_common import sync_obstacle
+from rlreason.sampling.vllm.colocated import VLLMSampler
+from rlreason.sampling.vllm.common import sync_obstacle
 
 logger = logging.getLogger(__name__)
 

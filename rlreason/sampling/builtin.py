@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from rlreason.errors import is_out_of_memory, require
+from rlreason.policy.fast.passes import Branches, model_inputs
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches, model_inputs
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import world_size
 from rlreason.sampling.base import Request, Sampler, SamplingSettings, in_groups, requests_for

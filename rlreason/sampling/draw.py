@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlreason.policy.kernels.forms import PLAIN, Kernels
+from rlreason.policy.fast.kernels.forms import PLAIN, Kernels
 from rlreason.sampling.base import SamplingSettings
 
 

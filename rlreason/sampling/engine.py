@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rlreason.errors import require
-from rlreason.policy.cache import Cache, Row, Workload
+from rlreason.policy.fast.cache import Cache, Row, Workload
+from rlreason.policy.fast.passes import Branches, extend, prefill
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches, extend, prefill
 from rlreason.rollout import Sample
 from rlreason.sampling.base import Request, SamplingSettings
 from rlreason.sampling.draw import draw

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from rlreason.policy.kernels.check import compare
+from rlreason.policy.fast.kernels.check import compare
 
 Step = Callable[[], None]
 

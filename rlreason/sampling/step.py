@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlreason.policy.cache import MOST_STEPS_AHEAD, Cache, Row
-from rlreason.policy.decoding import OneToken
-from rlreason.policy.kernels.check import reason_for
-from rlreason.policy.kernels.forms import PLAIN
-from rlreason.policy.kernels.types import Reach
+from rlreason.policy.fast.cache import MOST_STEPS_AHEAD, Cache, Row
+from rlreason.policy.fast.decoding import OneToken
+from rlreason.policy.fast.kernels.check import reason_for
+from rlreason.policy.fast.kernels.forms import PLAIN
+from rlreason.policy.fast.kernels.types import Reach
+from rlreason.policy.fast.passes import Route, next_outputs
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Route, next_outputs
 from rlreason.sampling.base import SamplingSettings
 from rlreason.sampling.draw import draw
 from rlreason.sampling.graphs import Recorder, Step

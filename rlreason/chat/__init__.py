@@ -1,0 +1,1 @@
+"""Chat templates, what ends a completion, and how tools are described and called."""

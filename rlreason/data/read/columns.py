@@ -1,0 +1,107 @@
+"""The names of a row's columns: those that the user gave, the usual ones, and looking them up."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rlreason.data.read.files import Row, column_key
+from rlreason.errors import RLReasonError, require, suggestion
+
+# In each list, the first that a row has is taken.
+PROMPTS = (
+    *("prompt", "messages", "problem", "question.stem", "question", "query"),
+    *("question_stem", "conversations", "conversation", "instruction", "input"),
+)
+_FINAL_ANSWERS = ("reward_model.ground_truth", "answer", "final_answer", "expected_answer", "ground_truth", "target")
+ANSWERS = (*_FINAL_ANSWERS, "solution", "label")
+CHOSEN_ANSWERS = (  # in a row with options
+    *(*_FINAL_ANSWERS, "label", "answerkey", "answer_key", "answer_index", "answer_idx"),
+    *("correct_answer", "correct_option", "correct", "gold", "cop", "solution"),
+)
+IMAGES = ("images", "image")
+CHOICES = ("choices", "options", "answer_choices", "question.choices", "endings")
+CONVERSATIONS = ("messages", "conversations", "conversation")  # whole ones, which end in the worked solution
+
+ANSWER_FORMS = ("letter", "text", "index_from_0", "index_from_1")
+COLUMN_SETTINGS = ("prompt_column", "answer_column", "image_column", "choices_column", "answer_form", "unanswered")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's settings for reading rows. A column that is not named is looked for under its usual names."""
+
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    image_column: str | None = None
+    choices_column: str | None = None
+    answer_form: str | None = None
+    unanswered: str | None = None
+    require_prompt: bool = True
+    in_template: frozenset[str] = frozenset()  # the folded names of the columns that the prompt template fills in
+
+    def __post_init__(self) -> None:
+        for name, known in [("answer_form", ANSWER_FORMS), ("unanswered", ("refuse", "drop"))]:
+            value = getattr(self, name)
+            require(not value or value in known, f"data.{name} cannot be {value!r}. {suggestion(str(value), known)}")
+
+    @property
+    def headers(self) -> set[str]:
+        """The folded names by which a header is known from a title, and a row from a collection of rows."""
+        named = [column_key(name) for name in (self.prompt_column, self.answer_column, self.image_column) if name]
+        return {*PROMPTS, *ANSWERS, *IMAGES, "completion", *named, *map(head_of, named)}
+
+
+def head_of(name: str) -> str:
+    """The folded name of the column in which a dotted path starts."""
+    return column_key(name.partition(".")[0])
+
+
+def expose_completion(row: Row) -> None:
+    """Let `rlreason score` find a column such as "Completion " under its plain name."""
+    if (key := keys_by_fold(tuple(row)).get("completion")) is not None:
+        row.setdefault("completion", row[key])
+
+
+@functools.lru_cache(maxsize=256)
+def keys_by_fold(keys: tuple[str, ...]) -> dict[str, str]:
+    return {column_key(key): key for key in reversed(keys)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _candidates(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str, str]]:
+    """For each of the names that may be among the keys: the name, its key, and the rest of its dotted path."""
+    by_fold = keys_by_fold(keys)
+    return [
+        (name, head if head in keys else by_fold[column_key(head)], rest)
+        for name in names
+        for head, _, rest in [(name, "", ""), name.partition(".")]
+        if column_key(head) in by_fold
+    ]
+
+
+def lookup(row: Any, names: tuple[str, ...]) -> tuple[str, Any] | None:
+    """The first of the names that the row has, and its value."""
+    if isinstance(row, dict):
+        for name, key, rest in _candidates(tuple(row), names):
+            if not rest:
+                return name, row[key]
+            if inner := lookup(row[key], (rest,)):
+                return name, inner[1]
+    return None
+
+
+def find(row: Row, named: str | None, usual: tuple[str, ...], setting: str, origin: str) -> tuple[str, Any] | None:
+    found = lookup(row, (named,) if named else usual)
+    if named and not found:
+        raise no_column(row, f"no column '{named}'", setting, origin)
+    return found
+
+
+def no_column(row: Row, fault: str, setting: str, origin: str) -> RLReasonError:
+    names = ", ".join(repr(name[:40]) for name in list(row)[:30])
+    return RLReasonError(f"{origin}: {fault} among {names}; name the right one with {setting}.")
+
+
+def spelling(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)

@@ -1,0 +1,92 @@
+"""Long cells wait in a temporary file, so that memory follows the columns that a run reads."""
+
+import functools
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from typing import IO, Any, NamedTuple
+
+from rlreason.data.read.files import Row, column_key
+from rlreason.errors import RLReasonError
+
+LONG_CELL = 512  # characters, or bytes
+
+
+class _Cell(NamedTuple):
+    store: "CellStore"
+    offset: int
+    size: int
+
+
+class CellStore:
+    """The long cells of one source. Its file has no name, so nothing is left behind however the process ends."""
+
+    def __init__(self, kept: Collection[str]) -> None:
+        self._kept = kept  # the folded names of columns that are held in memory in any case
+
+    @functools.cached_property
+    def file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.raw.close)  # a buffer that could not be written is not tried again
+        return file
+
+    def lighten(self, row: Row) -> Row:
+        stored = {}
+        for key, value in row.items():
+            may_be_long = len(value) > LONG_CELL if isinstance(value, str | bytes) else isinstance(value, list | dict)
+            if may_be_long and len(data := pickle.dumps(value)) > LONG_CELL and column_key(key) not in self._kept:
+                stored[key] = self._write(data)
+        return _StoredRow(row | stored) if stored else row
+
+    def _write(self, data: bytes) -> _Cell:
+        try:
+            cell = _Cell(self, self.file.tell(), len(data))
+            self.file.write(data)
+            self.file.flush()
+        except OSError as error:
+            raise RLReasonError(
+                f"The data's long columns cannot be kept in a temporary file ({error}); "
+                "free some space, or name another folder in the environment variable TMPDIR."
+            ) from error
+        return cell
+
+
+@functools.lru_cache(maxsize=1)  # the completions of a group ask for the same cell in turn, and share one copy
+def _read(cell: _Cell) -> Any:
+    return pickle.loads(os.pread(cell.store.file.fileno(), cell.size, cell.offset))
+
+
+class _StoredRow(dict[str, Any]):
+    """A row that reads its long cells when they are asked for. Its copies are plain dictionaries."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return _read(value) if isinstance(value, _Cell) else value
+
+    def __iter__(self) -> Iterator[str]:
+        """Overriding this makes `dict(row)`, `**row`, `|` and `copy` go through `__getitem__`."""
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __eq__(self, other: object) -> bool:
+        return dict(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return dict(self) != other
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if key in self:
+            self[key] = self[key]
+        return super().pop(key, *default)
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+    setdefault, popitem = MutableMapping.setdefault, MutableMapping.popitem

@@ -1,0 +1,37 @@
+"""Running the model's decoder blocks: with cast weights, recomputed for the backward pass, and compiled."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from rlreason.policy.fast.casts import CastWeights
+from rlreason.policy.fast.compiling import BlockCompiler
+
+
+class Blocks:
+    """Takes over each block's `forward`. Hooks, such as FSDP's, still run around it."""
+
+    def __init__(self, blocks: list[nn.Module], casts: CastWeights) -> None:
+        self.modules = blocks
+        self.checkpointing = False
+        self.compiler: BlockCompiler | None = None
+        self._casts = casts
+        for block in blocks:
+            block.forward = partial(self._forward, block, block.forward)
+
+    def _forward(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        """Unlike transformers' own checkpointing, this works in eval mode."""
+        run = partial(self._run, block, forward, options)
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        return run(*args)
+
+    def _run(self, block: nn.Module, forward: Callable[..., Any], options: dict[str, Any], *args: Any) -> Any:
+        with self._casts.used_by(block):
+            if self.compiler and "layout" in options and args and not hasattr(block, "is_recurrent"):
+                return self.compiler.run(block, forward, args, options)
+            return forward(*args, **options)

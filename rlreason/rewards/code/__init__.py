@@ -1,0 +1,1 @@
+"""Running a completion's program against its row's tests."""

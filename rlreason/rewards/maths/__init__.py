@@ -1,0 +1,1 @@
+"""Deciding whether an answer equals the gold answer."""

@@ -1,0 +1,86 @@
+"""Multiple choice: which one letter an answer chooses."""
+
+import re
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlreason.rewards.answers import LONGEST_MATHS, answer_key, plain_number, tidy
+from rlreason.rewards.maths.notation import as_text, respell, squeezed
+from rlreason.rewards.maths.units import hedges
+
+_LEAD_IN = re.compile(r"(?i)(?:the\s+)?(?:correct\s+)?(?:(?:option|choice|answer)\b(?:\s+is\b)?\s*:?\s*)+")
+_LETTERED = re.compile(
+    r"(?:[(\[]\s*(?P<inside>[A-Za-z])\s*[)\]]|(?P<bare>[A-Za-z])(?![^\s.:)]))(?P<mark>\s*[.:)]|\s+-\s)?(?P<text>.*)"
+)
+_BRACKETED_LETTER = re.compile(r"\([A-E]\)(?!\W*- )")  # a dash may as well be a minus
+_OTHER_LETTERS = re.compile(r"(?<![\w\\°])[A-J]+(?!\w)|(?<![\w\\])\(?[a-j]\)|^[a-j](?:\W+[a-j])*$")
+
+
+class Choice(NamedTuple):
+    letter: str
+    text: str = ""  # what came with the letter, and must yet prove equal to that option's text
+
+
+def chosen_option(answer: str, options: Sequence[str]) -> Choice | None:
+    """A letter, a letter with some text, or the text of exactly one option."""
+    if len(answer) > LONGEST_MATHS:
+        return None
+    letters, options = string.ascii_uppercase[: len(options)], options[:26]
+    match = _lettered(answer)
+    letter, text = (match["inside"] or match["bare"], tidy(match["text"])) if match else ("", "")
+    if letter and letter in letters and not text:
+        return Choice(letter)
+    if spelt_out := _options_spelt(answer, options):
+        return Choice(letters[spelt_out[0]]) if len(spelt_out) == 1 else None
+    if not letter or letter.upper() not in letters:
+        return None
+    letter = letter.upper()
+    if named := _options_spelt(text, options) or _options_spelt(re.sub(r"^\((.*)\)$", r"\1", text), options):
+        return Choice(letter) if letters.index(letter) in named else None
+    return Choice(letter, text)
+
+
+def labelled_choice(answer: str) -> Choice | None:
+    """For rows without options: `C`, `(C)` or `C. 7`, where the text names no second letter and does not hedge."""
+    match = _lettered(answer) if len(answer) <= LONGEST_MATHS else None
+    if match is None or (letter := match["inside"] or match["bare"]) not in "ABCDEFGHIJ":
+        return None
+    text = tidy(match["text"])
+    goes_on = re.match(r"[+*/^_=<>,;!]|\\(?:cdot|times)", text)  # as a formula does, and so may "A - 2"
+    is_label = (match["inside"] or (match["mark"] and "-" not in match["mark"])) and not goes_on
+    if text and (not is_label or hedges(text) or _OTHER_LETTERS.search(text)):
+        return None
+    return Choice(letter, text)
+
+
+def names_a_letter(answer: str, options: Sequence[str]) -> bool:
+    return any(letter in string.ascii_uppercase[: len(options)] for letter in re.findall(r"\b[A-Z]\b", answer))
+
+
+def without_letter(answer: str) -> str:
+    """The 12 of `(C) 12`, for a question that lists options and has a value as its gold answer."""
+    choice = labelled_choice(answer) if _BRACKETED_LETTER.search(answer[:20]) else None
+    return choice.text if choice and choice.text[:1] not in "([" else answer
+
+
+def _lettered(answer: str) -> re.Match[str] | None:
+    text = respell(answer)
+    lead_in = _LEAD_IN.match(text)
+    return _LETTERED.fullmatch(text[lead_in.end() if lead_in else 0 :])
+
+
+def _options_spelt(text: str, options: Sequence[str]) -> list[int]:
+    """The options that have this text. Case is ignored only if none has it exactly."""
+    if not text:
+        return []
+    spellings = [respell(tidy(spelling)[:LONGEST_MATHS]) for spelling in (text, *options)]
+    for simplified in (squeezed, _value_or_text):
+        wanted, *offered = map(simplified, spellings)
+        if found := [index for index, option in enumerate(offered) if option == wanted]:
+            return found
+    return []
+
+
+def _value_or_text(text: str) -> str:
+    return as_text(text) if plain_number(text) is None else answer_key(text)

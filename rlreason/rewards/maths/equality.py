@@ -1,0 +1,208 @@
+"""Whether an answer says what the gold answer says.
+
+Only a name (`x =`) or a unit may be missing on one side, and where both sides have one, the two must agree. All else
+must find its equal on the other side, so nothing that could change the meaning, or offer a second one, is dropped.
+"""
+
+import re
+from collections.abc import Sequence
+
+import sympy
+
+from rlreason.rewards.answers import plain_number
+from rlreason.rewards.maths.expressions import equal, factor_between, rounds_to, value_of
+from rlreason.rewards.maths.forms import LISTS, Bracketed, Chain, Form, Term, is_name, read, terms, unknowns
+from rlreason.rewards.maths.notation import as_text, squeezed, words
+from rlreason.rewards.maths.regions import region, speaks_of_region
+from rlreason.rewards.maths.units import BASE, PERCENT, TIMES_OF_DAY, units_agree
+
+_APPROXIMATION = re.compile(r"-?(?:[1-9]\d*\.\d{6,}|0?\.(?=\d{6})0*[1-9]\d{3,})")  # 6 places, and 4 digits that count
+
+
+def same(gold: Form, answer: Form) -> bool:
+    if gold == answer:
+        return True
+    if (speaks_of_region(gold) or speaks_of_region(answer)) and (expected := region(gold)):
+        given = region(answer)
+        return given is not None and given[0] == expected[0] and len(given[1] | expected[1]) < 2
+    match gold, answer:
+        case Chain(), Chain():
+            return _same_chains(gold, answer)
+        case Chain(), _:
+            return (stated := _stated(gold)) is not None and same(stated[1], answer)
+        case _, Chain():
+            return (stated := _stated(answer, any_letters=True)) is not None and same(gold, stated[1])
+        case Term(), Term():
+            return _same_terms(gold, answer)
+        case Bracketed(), Bracketed() if _same_groups(gold, answer):
+            return True
+        case Bracketed("set", (only,)), _ if not (isinstance(answer, Bracketed) and answer.kind in LISTS):
+            return same(only, answer)
+        case _, Bracketed("set", (only,)) if not (isinstance(gold, Bracketed) and gold.kind in LISTS):
+            return same(gold, only)
+        case Term(), Bracketed("or", items):  # no hedge if both are one value, as in "3/4 or 0.75"
+            units = {term.unit for term in terms(answer)} - {PERCENT}
+            return len(units) < 2 and len(set(map(key, items))) == 1 and all(same(gold, item) for item in items)
+        case Bracketed("()"), Term(text=text) if re.fullmatch(r"[A-Z]'?\(.*,.*\)", text):  # a point with its name
+            return same(gold, read(text[text.index("(") :]))
+    return False
+
+
+def key(form: Form) -> str:
+    """The same text for different spellings of one value."""
+    if isinstance(form, Term):
+        value = value_of(form.value)
+        return as_text(form.value) if value is None else str(value / 100 if form.unit == PERCENT else value)
+    if isinstance(form, Chain):
+        stated = _stated(form)
+        return key(stated[1]) if stated else f"{form.signs}({', '.join(map(key, form.items))})"
+    if form.kind in LISTS:
+        return f"{{{', '.join(sorted(map(key, form.items)))}}}"
+    return f"{form.kind}({', '.join(map(key, form.items))})"
+
+
+def is_mathematics(form: Form) -> bool:
+    if isinstance(form, Chain) and (stated := _stated(form)):
+        form = stated[1]
+    return all(value_of(term.value) is not None or speaks_of_region(term) for term in terms(form))
+
+
+def _same_terms(gold: Term, answer: Term) -> bool:
+    if gold.text in (answer.text, squeezed(f"{answer.value} {answer.unit}")):  # "3 m" may be a product, or metres
+        return True
+    expected, given = value_of(gold.value), value_of(answer.value)
+    if {gold.unit, answer.unit} == {PERCENT, ""} and expected is not None and given is not None:
+        if equal(expected / 100, given) if gold.unit else equal(expected, given / 100):
+            return True
+        if answer.unit and not (expected.is_number and abs(expected) > 1):  # 0.5 is a share, and so not 0.5%
+            return False
+    left_out = not answer.unit and gold.unit not in TIMES_OF_DAY
+    added = not gold.unit and not answer.unit.startswith(BASE)
+    if not (units_agree(gold.unit, answer.unit) or left_out or added):
+        return False
+    letters = gold.value + answer.value
+    is_string = letters.isalpha() and not (len(letters) == 4 and letters.islower())  # xy is yx, but ACB is not ABC
+    if expected is None or given is None or is_string or gold.unit.startswith(BASE):
+        return _as_written(gold.value) == _as_written(answer.value)
+    if equal(expected, given):
+        return True
+    pairs = [(expected, gold.value, answer.value), (given, answer.value, gold.value)]
+    return any(
+        plain_number(text) is None and _APPROXIMATION.fullmatch(other) and rounds_to(value, other)
+        for value, text, other in pairs
+    )
+
+
+def _as_written(value: str) -> str:
+    """9:16 may be a time, so it equals only 09:16, and the fraction of those very numbers."""
+    return re.sub(r"^0?(\d+):(\d+)$|^\\frac\{(\d+)\}\{(\d+)\}$", r"\1\3/\2\4", as_text(value))
+
+
+def _stated(chain: Chain, any_letters: bool = False) -> tuple[set[str], Form] | None:
+    """The names and the one value in a chain such as `x = 2/6 = 1/3 ≈ 0.33`. None if a step of it does not hold."""
+    signs, items = chain.signs, list(chain.items)
+    if set(signs) - set("=≈"):
+        return None
+    if signs == "=" and is_name(items[1]) and not is_name(items[0]) and _is_constant(items[0]):
+        items.reverse()
+    names = set()
+    while len(items) > 1 and isinstance(first := items[0], Term):
+        if not (is_name(first) or (any_letters and _asks(first, items[-1]))):
+            break
+        names.add(as_text(first.value).replace("f(x)", "y"))
+        signs, items = signs[1:], items[1:]
+    if signs.endswith("≈"):
+        *items, rounded = items
+        exact = value_of(items[-1].value) if isinstance(items[-1], Term) else None
+        if exact is None or not isinstance(rounded, Term) or not rounds_to(exact, rounded.value):
+            return None
+    return (names, items[-1]) if all(same(items[-1], item) for item in items[:-1]) else None
+
+
+def _asks(term: Term, result: Form) -> bool:
+    """Whether it may be what the question asks for, as `m + n`, `2a + b` and `sin 2x` may, and `2x + 1` may not."""
+    bare, value = re.sub(r"_(?:\w|\{[^{}]*\})", "", term.text), value_of(term.value)
+    if value is None or value.is_number or words(bare) or re.search("^-|!$", bare):
+        return False
+    if not re.search(r"\d|\\pi", bare):
+        return True
+    is_compound = len(value.free_symbols) > 1 or bool(re.match(r"\\(?:sin|cos|tan)|[fg]\(", bare))
+    return is_compound and value.as_coeff_Add()[0] == 0 and key(result) != "0"
+
+
+def _is_constant(form: Form) -> bool:
+    return all((value := value_of(term.value)) is None or value.is_number for term in terms(form))
+
+
+def _same_chains(gold: Chain, answer: Chain) -> bool:
+    expected, given = _stated(gold), _stated(answer)
+    if expected and given and expected[0] == given[0] and same(expected[1], given[1]):
+        # With no name, the gold answer is the statement itself, and not every true one with that value will do.
+        return bool(expected[0]) or _numerals(gold) == _numerals(answer)
+    if gold.signs != answer.signs or (expected and _is_constant(expected[1])):  # 2x = 10 has not solved x = 5
+        return False
+    if _in_order(gold.items, answer.items):
+        return True
+    first, second = _difference(gold), _difference(answer)
+    if first is None or second is None:
+        return False
+    if gold.signs in ("=", "≠"):
+        return factor_between(first.as_numer_denom()[0], second.as_numer_denom()[0]) is not None
+    return (factor := factor_between(first, second)) is not None and bool(factor.is_positive)
+
+
+def _numerals(chain: Chain) -> list[list[str]]:
+    return sorted(re.findall(r"\d+", term.text) for term in terms(chain))
+
+
+def _difference(chain: Chain) -> sympy.Expr | None:
+    match chain.items:
+        case Term(value=left, unit=""), Term(value=right, unit=""):
+            first, second = value_of(left), value_of(right)
+            return None if first is None or second is None else first - second
+    return None
+
+
+def _same_groups(gold: Bracketed, answer: Bracketed) -> bool:
+    if gold.kind in LISTS and answer.kind in LISTS:
+        conditions = any(_differ(unknowns(side)) or speaks_of_region(side) for side in (gold, answer))
+        if conditions and (gold.kind == "or") != (answer.kind == "or"):
+            return False
+        if conditions and bool(unknowns(gold)) != bool(unknowns(answer)):
+            return _in_order(_coordinates(gold), _coordinates(answer))
+        return _in_any_order(gold.items, answer.items)
+    if gold.kind == answer.kind:
+        return (_in_any_order if gold.kind == "∪" else _in_order)(gold.items, answer.items)
+    if gold.kind == "()" and answer.kind in (",", "and"):
+        is_bare = answer.kind == "," and not any(isinstance(item, Chain) for item in answer.items)
+        is_bare = is_bare and region(gold) is None  # -2, 1 is not the interval (-2, 1)
+        return (is_bare or bool(unknowns(answer))) and _in_order(gold.items, _coordinates(answer))
+    is_point = gold.kind in (",", "and") and answer.kind == "()" and _differ(unknowns(gold))
+    return is_point and _in_order(_coordinates(gold), answer.items)
+
+
+def _differ(names: list[str]) -> bool:
+    """x_1 and x_2 only number the roots of one equation."""
+    return len({name.partition("_")[0] for name in names}) > 1
+
+
+def _coordinates(group: Bracketed) -> Sequence[Form]:
+    names = unknowns(group)
+    if names and set(names) <= set("xyz"):
+        return [group.items[names.index(name)] for name in sorted(names)]
+    return group.items
+
+
+def _in_order(golds: Sequence[Form], answers: Sequence[Form]) -> bool:
+    return len(golds) == len(answers) and all(map(same, golds, answers))
+
+
+def _in_any_order(golds: Sequence[Form], answers: Sequence[Form]) -> bool:
+    if len(golds) != len(answers):
+        return False
+    left = list(answers)
+    for gold in golds:
+        if (partner := next((answer for answer in left if same(gold, answer)), None)) is None:
+            return False
+        left.remove(partner)
+    return True
