@@ -17,8 +17,8 @@ from lag_support import Separate
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from support import coin, fit, scattered, write_rows
-from test_vision import pictures
 from torch.distributed.tensor import DTensor
+from vision_support import pictures
 
 from rlreason import Curriculum, FSDP2Strategy, LoRA, PolicyLoss, PosteriorCurriculum, RLReasonError, ValidationSampling
 from rlreason.callbacks import (

@@ -10,9 +10,9 @@ import pytest
 import torch
 from adapter_models import family, logits
 from distributed_scenarios import KL, SGD, Scenarios
+from process_support import free_port, started
 from safetensors.torch import load_file
 from support import assert_same, plain_model
-from test_distributed import free_port, started
 from torch.distributed.tensor import DTensor
 
 from rlreason import LoRA

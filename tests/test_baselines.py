@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 import torch
+from reward_support import NAN, assert_equal, double, rewards_of
 from scipy import integrate, optimize, stats
 from support import Scripted, assert_same, coin, digits, fit, plain_model, plain_scores, read_metrics, write_rows
-from test_functional import NAN, assert_equal, double, rewards_of
 
 from rlreason import functional
 from rlreason.callbacks import GRPO, GradientNoise, Reinforce, ReinforcePlusPlus, ReMax

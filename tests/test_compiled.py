@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 import support
-import test_exactness
-import test_training
-import test_vision
 import torch
 from engine_support import assert_plain_samples, load
+from exactness_support import assert_plain_dmpo_gradients
 from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
+from process_support import assert_same_runs, fit_options, free_port, started
+from resume_support import KINDS, assert_resumes_exactly
+from scores_support import assert_plain_scores_and_gradients
 from support import assert_same, fit
-from test_distributed import assert_same_runs, fit_options, free_port, started
-from test_layer_kinds import assert_plain_scores_and_gradients
 from torch._dynamo.utils import counters
+from vision_support import assert_plain_with_images
 
 from rlreason import LoRA, PolicyLoss
 from rlreason.cli import main
@@ -73,14 +73,14 @@ def test_one_graph_for_decoding_and_one_for_training_serve_all_like_blocks_at_an
 @pytest.mark.usefixtures("every_pass_is_compiled")
 class TestWhatHoldsUncompiled:
     def test_gradients(self, tiny, tmp_path):
-        test_exactness.test_dmpo_gradients_of_two_updates_equal_the_plain_ones(tiny, tmp_path, "gpt2", 45)
+        assert_plain_dmpo_gradients(tiny, tmp_path, "gpt2", 45)
 
     def test_images(self, tiny, tmp_path):
-        test_vision.test_logprobs_and_gradients_with_images_equal_the_plain_pass(tiny, tmp_path, {})
+        assert_plain_with_images(tiny, tmp_path, {})
 
-    @pytest.mark.parametrize("kind", test_training.KINDS)
+    @pytest.mark.parametrize("kind", KINDS)
     def test_resuming(self, tiny, tmp_path, kind):
-        test_training.test_a_crashed_and_resumed_run_equals_an_unbroken_one(tiny, tmp_path, kind, 2)
+        assert_resumes_exactly(tiny, tmp_path, kind, 2)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from reward_support import NAN, rewards_of
 from support import Scripted, assert_same, coin, fit, write_rows
-from test_functional import NAN, rewards_of
 
 from rlreason import Curriculum, PosteriorCurriculum, ProblemData, ProblemPool, RLReasonError
 from rlreason.callbacks import GRPO, Checkpoints, GradientNoise

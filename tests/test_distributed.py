@@ -3,48 +3,20 @@
 import functools
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from distributed_scenarios import MODELS, WEIGHTS, Scenarios, comparisons
-from support import assert_same, plain_model, read_lines, read_metrics, write_rows
+from process_support import TESTS, assert_same_runs, fit_options, free_port, started
+from support import assert_same, plain_model, read_metrics
 
 from rlreason.cli import main
 from rlreason.runtime.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.multiprocess
 strategies = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-TESTS = Path(__file__).parent
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-@contextmanager
-def started(arguments, **environment):
-    """A process group of its own, which is ended whatever the test does."""
-    local = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    local["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent)])
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PL_", "MASTER_"))}
-    command = [sys.executable, *map(str, arguments)]
-    process = subprocess.Popen(command, env=inherited | local | environment, start_new_session=True)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -177,33 +149,6 @@ def test_gradient_noise_is_that_of_the_global_step(ranks, single, strategy):
 def test_a_reward_that_raises_on_one_rank_stops_both_with_its_message(ranks, strategy):
     for results in ranks:
         assert all(part in results[strategy]["failure"] for part in ("fails_on_one_row", "line 4", "ZeroDivisionError"))
-
-
-def fit_options(tiny, tmp_path, folder, steps):
-    model = {
-        "name": tiny(),
-        "rewards": "[support:scattered]",
-        "group_size": 4,
-        "max_new_tokens": 12,
-        "optimizer": "sgd",
-        "learning_rate": 0.01,
-    }
-    return [
-        "fit",
-        *(f"--model.{name}={value}" for name, value in model.items()),
-        *(f"--data.train={write_rows(tmp_path / 'rows.jsonl')}", "--data.prompts_per_step=3"),
-        *(
-            "--trainer.accelerator=cpu",
-            f"--trainer.max_steps={steps}",
-            f"--trainer.default_root_dir={tmp_path / folder}",
-        ),
-    ]
-
-
-def assert_same_runs(folder, other):
-    assert read_lines(folder / "samples.jsonl") == read_lines(other / "samples.jsonl")
-    assert [row["step"] for row in read_metrics(folder)] == [row["step"] for row in read_metrics(other)]
-    assert_same(plain_model(folder / "model").state_dict(), plain_model(other / "model").state_dict(), 1e-5)
 
 
 @pytest.mark.parametrize(("launcher", "strategy"), [("lightning", "ddp"), ("slurm", "fsdp")])

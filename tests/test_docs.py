@@ -14,8 +14,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from manual_support import ROOT, SMALL, blocks, examples
+from public_names import HANDED, PUBLIC
 from support import assert_same, fit, read_lines, read_metrics, write_rows
-from test_promises import HANDED, PUBLIC
 
 from rlreason import PolicyLoss, ValidationSampling
 from rlreason.callbacks import Decomposed
@@ -24,28 +25,7 @@ from rlreason.commands.train import CLI
 from rlreason.functional import aggregation_weights
 from rlreason.learn.loss import TokenScores
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = [
-    "--model.max_new_tokens=4",
-    "--model.validation.max_new_tokens=4",
-    "--data.val_limit=2",
-    "--data.prompts_per_step=2",
-]
-SMALL += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def examples(stem):
-    """What the page's Python snippets define."""
-    names = {"__name__": "example"}
-    for language, text in blocks(ROOT / f"docs/{stem}.md"):
-        if language == "python":
-            exec(text, names)
-    return names
 
 
 def named_in_first_column(text):

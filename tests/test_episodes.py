@@ -6,11 +6,11 @@ import time
 import pytest
 import torch
 from episode_support import CHATTER, WITH_TOOL, Chatter, largest_episode_gap, moody, samples_of
+from exactness_support import SGD, assert_plain
+from manual_support import examples
 from pretend_gpu import pretend_gpu, trainer_arguments
 from support import assert_same, fit, plain_model, write_rows
-from test_docs import examples
-from test_exactness import SGD, assert_plain
-from test_vision import IMAGE_TOKEN, pictures
+from vision_support import IMAGE_TOKEN, pictures
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling, callbacks
 from rlreason.callbacks import DMPO, GRPO, Checkpoints, Evaluation

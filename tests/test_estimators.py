@@ -6,8 +6,8 @@ from statistics import fmean, pstdev
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from reward_support import NAN, assert_equal, double, rewards_of
 from support import assert_same, coin, digits, fit, scattered
-from test_functional import NAN, assert_equal, double, rewards_of
 
 from rlreason import RLReasonError, functional
 from rlreason.callbacks import BNPO, GPG, Decomposed, MaxRL, PassAtK

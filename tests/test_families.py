@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from adapter_models import shake
-from test_layer_kinds import random_batch
+from scores_support import random_batch
 from tiny_models import ARCHITECTURES
 
 from rlreason import LoRA

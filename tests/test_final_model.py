@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from cli_support import refusal
 from lightning.pytorch import Callback
 from safetensors.torch import load, load_file
 from stand_in_hub import repository
 from support import assert_same, fit, whole, write_rows
-from test_cli import refusal
 
 from rlreason import LoRA, RLReasonError
 from rlreason.callbacks import Checkpoints, Evaluation, FinalModel

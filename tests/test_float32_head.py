@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from exactness_support import SGD, load
 from support import assert_same, fit
-from test_exactness import SGD, load
 
 from rlreason import LoRA
 from rlreason.policy.fast.passes import Branches, packed_outputs

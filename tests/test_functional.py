@@ -6,33 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from reward_support import NAN, assert_equal, double, rewards_of
 
 from rlreason import RLReasonError, functional
 from rlreason.callbacks import BNPO, DMPO, GRPO, RLOO, Decomposed, Reinforce, ReinforcePlusPlus
 from rlreason.learn.loss import PolicyLoss
-from rlreason.rollout import Rewards
 
 # The outputs of the BNPO and DMPO authors' code, and of verl's for GRPO and RLOO, computed in float64.
 REFERENCE = json.loads(Path(__file__).with_name("reference_values.json").read_text())
-NAN = math.nan
 ESTIMATORS = [BNPO(), GRPO(), RLOO(), Reinforce(), Decomposed(), Decomposed(GRPO(), standardize=True), DMPO()]
-
-
-def double(values):
-    return torch.tensor(values, dtype=torch.float64)
-
-
-def rewards_of(values, weights=None, low=0.0, high=1.0):
-    values = double(values)
-    values = values if values.ndim == 3 else values[..., None]
-    ones = torch.ones(values.size(-1), dtype=torch.float64)
-    return Rewards(
-        values, list("abc")[: len(ones)], double(weights) if weights else ones, ones * double(low), ones * double(high)
-    )
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, double(expected), atol=1e-8, rtol=1e-7)
 
 
 @pytest.mark.parametrize("case", REFERENCE["bnpo"], ids=lambda case: case["name"])

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
+from exactness_support import SGD, plain_update
 from support import assert_same, fit, plain_model, read_lines, write_rows
-from test_exactness import SGD, plain_update
 
 from rlreason import LoRA, PolicyLoss
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel

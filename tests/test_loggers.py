@@ -10,16 +10,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cli_support import refusal
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+from manual_support import ROOT, SMALL, blocks
+from process_support import free_port, started
 from support import fit, read_lines, read_metrics, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from test_cli import refusal
-from test_distributed import free_port, started
-from test_docs import ROOT, SMALL, blocks
 
 from rlreason.callbacks import Checkpoints, SampleLog, trackers
 from rlreason.cli import main

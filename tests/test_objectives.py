@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from objective_scenarios import cases, outcome, own_weights
+from pretend_runs import assert_same_training, on_cpu, pretended
 from safetensors.torch import load_file
 from support import Scripted, assert_same, coin, digits, fit, plain_model, plain_scores, read_metrics, write_rows
-from test_pretend_gpu import assert_same_training, on_cpu, pretended
 from transformers import AutoTokenizer
 
 from rlreason import LoRA, PolicyLoss, RLReasonError

@@ -4,9 +4,9 @@ import pytest
 import torch
 from distributed_scenarios import Scenarios
 from objective_scenarios import cases_for_ranks, outcome, resumable
+from process_support import TESTS, free_port, started
 from safetensors.torch import load_file
 from support import assert_same
-from test_distributed import TESTS, free_port, started
 
 pytestmark = pytest.mark.multiprocess
 

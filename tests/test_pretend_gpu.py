@@ -5,10 +5,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from gpu_stand_ins import HAS_GPU, gpu_path
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
-from pretend_gpu import CPU, CUDA, pretend_gpu, trainer_arguments
-from support import assert_same, fit, write_rows
+from pretend_gpu import CUDA, pretend_gpu
+from pretend_runs import assert_same_training, on_cpu, pretended
+from support import assert_same, write_rows
 
 from rlreason import LoRA, PolicyLoss, ValidationSampling
 from rlreason.callbacks import DMPO, Checkpoints, FinalModel, ReinforcePlusPlus
@@ -21,41 +21,6 @@ KL = PolicyLoss(kl_weight=0.1, entropy_weight=0.01, clip_low=0.99, clip_high=100
 BF16 = {"precision": "bf16-mixed"}
 WEIGHTS = {"full": {}, "lora": {"lora": LoRA(4)}, "qlora": {"lora": LoRA(4), "quantization": "nf4"}}
 WRONG_DEVICE = "same device"
-
-
-class Seen(Callback):
-    """Where the weights were during training, and what validation sampled."""
-
-    def __init__(self):
-        self.devices, self.validated = set(), []
-
-    def on_train_batch_end(self, trainer, module, *_):
-        self.devices |= {weight.device for weight in module.parameters()}
-
-    def on_validation_batch_end(self, trainer, module, outputs, *_):
-        self.validated += [sample.token_ids for group in outputs["groups"] for sample in group.samples]
-
-
-def on_cpu(*arguments, callbacks=(), **options):
-    seen = Seen()
-    run = fit(*arguments, callbacks=[seen, *callbacks], **options)
-    run.devices, run.validated = seen.devices, seen.validated
-    return run
-
-
-def pretended(*arguments, trainer=None, fast=True, interpreted=False, **options):
-    with pretend_gpu(interpreted):
-        run = on_cpu(*arguments, trainer=trainer_arguments() | (trainer or {}), **options)
-    assert run.devices == {CUDA}
-    assert {policy.fast for policy in (run.module.policy, run.module.reference) if policy} == {fast}
-    return run
-
-
-def assert_same_training(run, expected, tolerance=2e-5):
-    assert expected.devices == {CPU}
-    assert run.tokens == expected.tokens
-    for actual, wanted in zip(run.gradients, expected.gradients, strict=True):
-        assert_same(actual, wanted, tolerance)
 
 
 @pytest.mark.parametrize(("trainer", "tolerance"), [({}, 2e-5), (BF16, 0.03)], ids=["fp32", "bf16-mixed"])

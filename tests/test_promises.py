@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from public_names import HANDED, PUBLIC
 from safetensors.torch import load_file
 from support import assert_same, plain_model, read_lines, read_metrics
 
@@ -15,13 +16,6 @@ from rlreason.lifecycle import Lifecycle
 from rlreason.rollout import Group
 
 RELEASED = Path(__file__).with_name("released")
-PUBLIC = ["rlreason", "callbacks", "data", "functional", "metrics", "problem", "report", "rewards", "sampling", "tasks"]
-PUBLIC += ["objectives", "sandbox"]
-# Samplers are handed these two and never make one, so only the members that the manual names are promised.
-HANDED = {
-    "Policy": ["compute_dtype", "device", "inference", "model", "source", "stop_ids", "tokenizer", "trained_weights"],
-    "ModelSource": ["has_adapter", "lora", "name", "quantization", "revision", "sees_images", "trust_remote_code"],
-}
 INNER_WORKINGS = {"collector", "learner"}
 
 

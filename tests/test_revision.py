@@ -1,13 +1,12 @@
 """A hub model's revision, offline, in a cache that is laid out here."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from adapter_models import load, logits, shake
-from huggingface_hub import constants
+from hub_cache import COMMITS, offline_cache, publish
 from support import fit, plain_model
 
 from rlreason import LoRA, RLReasonError
@@ -15,21 +14,6 @@ from rlreason.callbacks import Checkpoints, FinalModel
 from rlreason.cli import main
 from rlreason.policy.export import export_weights
 from rlreason.policy.source import ModelSource
-
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-
-
-def publish(cache, repository, branch, folder):
-    root = Path(cache, f"models--{repository.replace('/', '--')}")
-    shutil.copytree(folder, root / "snapshots" / COMMITS[branch])
-    (root / "refs").mkdir(exist_ok=True)
-    (root / "refs" / branch).write_text(COMMITS[branch])
-
-
-def offline_cache(monkeypatch, folder):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    return folder
 
 
 @pytest.fixture

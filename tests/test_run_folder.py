@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cli_support import fit, refusal  # noqa: F401
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from signal_support import TROUBLE, misbehave
 from support import fit as python_fit
 from support import read_lines, read_metrics
-from test_cli import fit, refusal  # noqa: F401
-from test_signals import TROUBLE, misbehave
 from trouble import Misbehave, reward
 
 from rlreason import ProblemData, RLReasonError

@@ -17,9 +17,9 @@ from rlreason.runtime.checkpoint import read_header
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 from jobs import Job
+from signal_support import TROUBLE, misbehave
 
 pytestmark = pytest.mark.multiprocess
-TROUBLE = Path(__file__).with_name("trouble.py")
 RANKS = {"auto": 1, "ddp": 2, "fsdp": 2}
 
 
@@ -65,11 +65,6 @@ def assert_goes_on(command, unbroken):
         assert_same(*(load_file(Path(folder, "model/model.safetensors")) for folder in ("run", unbroken)), 1e-5)
 
     return check
-
-
-def misbehave(hook, how, ranks=(0, 1)):
-    arguments = {"hook": hook, "how": how, "ranks": ranks}
-    return f"--trainer.callbacks={json.dumps([{'class_path': 'trouble.Misbehave', 'init_args': arguments}])}"
 
 
 def until_hanging(job):

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-import tiny_models
 import torch
+from stop_support import WORDS, plain_end
 from support import Scripted, assert_same, fit
 from tiny_models import BOS, EOS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -18,22 +18,11 @@ from rlreason.problem import Problem
 from rlreason.rollout import Sample
 from rlreason.sampling import BuiltinSampler, SamplingSettings
 
-WORDS = tiny_models.tokenizer()
 PIECES = ["</answer>", ">\n", "<", "/", "answer", " the", " ", "\n", "\n\n", "é", "終", "😀", "x."]
 
 
 def ids(text):
     return WORDS.encode(text, add_special_tokens=False)
-
-
-def plain_end(words, token_ids, strings):
-    """Decodes every prefix whole, after a letter so that a first space stays."""
-    letter = words.encode("q", add_special_tokens=False)
-    for length in range(1, len(token_ids) + 1):
-        text = words.decode(letter + token_ids[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        if any(string in text for string in strings):
-            return length
-    return None
 
 
 def trained_tokenizer(kind):

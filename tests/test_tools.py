@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 from episode_support import Says, echo, samples_of
+from manual_support import examples
 from support import fit, write_rows
-from test_docs import examples
 from tiny_models import EOS, tokenizer
 
 from rlreason import EndEpisode, ReasoningModule, RLReasonError

@@ -9,9 +9,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
-from support import assert_same, coin, digits, fit, plain_model, read_lines, read_metrics, scattered, write_rows
+from resume_support import KINDS, assert_resumes_exactly, logged_fit
+from support import assert_same, coin, digits, fit, plain_model, read_metrics, scattered, write_rows
 
-from rlreason import LoRA, PolicyLoss, ProblemData, ReasoningModule, RLReasonError, ValidationSampling
+from rlreason import PolicyLoss, ProblemData, ReasoningModule, RLReasonError, ValidationSampling
 from rlreason.callbacks import (
     BNPO,
     DMPO,
@@ -25,39 +26,9 @@ from rlreason.callbacks import (
 )
 from rlreason.runtime.loop import check_flags
 
-KINDS = {
-    "full": {},
-    "lora": {"lora": LoRA(rank=4)},
-    "qlora": {"lora": LoRA(rank=4), "quantization": "nf4", "optimizer": "adamw_8bit"},
-}
-
 
 def constant(completions):
     return [0.5] * len(completions)
-
-
-class Crash(Callback):
-    """Between a rollout's two updates, where nothing can be saved."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def on_before_optimizer_step(self, trainer, module, *_):
-        if trainer.global_step == self.step and module.is_mid_update:
-            raise ZeroDivisionError
-
-
-def logged_fit(model, folder, extra=(), **options):
-    callbacks = [*standard_callbacks()[:3], Checkpoints(every_n_steps=3, keep=None), *extra]
-    trainer = {"logger": CSVMetrics(folder), "val_check_interval": 2}
-    data = {"val": write_rows(folder / "val.jsonl", [{"prompt": "5+5"}]), **options.pop("data", {})}
-    return fit(model, folder, callbacks=callbacks, trainer=trainer, data=data, **options)
-
-
-def without_times(rows):
-    return [
-        {name: value for name, value in row.items() if not name.startswith(("time/", "tokens/per"))} for row in rows
-    ]
 
 
 @pytest.mark.parametrize("advantage", [BNPO(), Decomposed(), DMPO()], ids=lambda a: type(a).__name__)
@@ -129,26 +100,7 @@ def test_the_gradient_is_clipped_and_its_norm_reported_unclipped(tiny, tmp_path)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("prompts_per_step", [2, 7], ids=["mid-epoch", "epoch boundary"])
 def test_a_crashed_and_resumed_run_equals_an_unbroken_one(tiny, tmp_path, kind, prompts_per_step):
-    options = {
-        "steps": 6,
-        "schedule": "cosine",
-        "warmup_steps": 2,
-        "passes_per_rollout": 2,
-        "loss": PolicyLoss(kl_weight=0.1),
-        **KINDS[kind],
-    }
-    options["data"] = {"prompts_per_step": prompts_per_step}
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    unbroken = logged_fit(tiny(), whole, **options)
-    with pytest.raises(ZeroDivisionError):
-        logged_fit(tiny(), broken, [Crash(5)], **options)
-    resumed = logged_fit(tiny(), broken, ckpt_path="last", **options)
-
-    assert resumed.tokens == unbroken.tokens[3:]
-    assert resumed.validated_at == [4, 6]
-    assert_same(resumed.weights, unbroken.weights, tolerance=0)
-    assert without_times(read_metrics(broken)) == without_times(read_metrics(whole))
-    assert read_lines(broken / "samples.jsonl") == read_lines(whole / "samples.jsonl")
+    assert_resumes_exactly(tiny, tmp_path, kind, prompts_per_step)
 
 
 def test_a_finished_run_can_be_extended_and_new_settings_win(tiny, tmp_path):

@@ -2,8 +2,8 @@
 
 import pytest
 from adapter_models import family
+from hub_cache import offline_cache, publish
 from support import fit
-from test_revision import offline_cache, publish
 from vllm_support import ON_CPU, Colocated, draw, shake, started, text_model
 
 from rlreason import LoRA, RLReasonError

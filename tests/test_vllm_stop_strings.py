@@ -1,5 +1,5 @@
 import pytest
-from test_stop_strings import WORDS, plain_end
+from stop_support import WORDS, plain_end
 from vllm_support import Colocated, Remote, Server, draw, started, text_model
 
 from rlreason.policy.encoder import PromptEncoder

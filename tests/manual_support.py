@@ -1,0 +1,26 @@
+"""Reading the manual's examples."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SMALL = [
+    "--model.max_new_tokens=4",
+    "--model.validation.max_new_tokens=4",
+    "--data.val_limit=2",
+    "--data.prompts_per_step=2",
+]
+SMALL += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def examples(stem):
+    """What the page's Python snippets define."""
+    names = {"__name__": "example"}
+    for language, text in blocks(ROOT / f"docs/{stem}.md"):
+        if language == "python":
+            exec(text, names)
+    return names
