@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from rlreason.finders import MOVED, install_finders
+from rlreason.finders import install_finder
 
 __version__ = "0.1.0"
 
@@ -29,11 +29,9 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in MOVED:
-        return import_module(f"rlreason.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlreason' has no attribute '{name}'")
     return getattr(import_module(f"rlreason.{_HOMES[name]}"), name)
 
 
-install_finders()
+install_finder()

@@ -62,10 +62,6 @@ def check_objective(
     name, defaults = type(objective).__name__, {field.name: field.default for field in fields(PolicyLoss)}
     if type(objective) is Clipped:
         return
-    require(
-        type(loss).per_token is PolicyLoss.per_token,
-        f"Both {type(loss).__name__}.per_token and the objective {name} define the loss. Leave out one of them.",
-    )
     stray = [key for key, value in vars(objective).items() if key != "network" and _would_train(value)]
     require(
         not stray and not _would_train(objective),

@@ -1,31 +1,67 @@
-"""One step: sample, score, compute advantages, update."""
+"""`ReasoningModule`: its settings, the step, and the hooks in which Lightning sets it up, saves it and loads it."""
 
+import gc
+import logging
+import math
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from rlreason.advantage_state import state_kept
+from rlreason.advantage import AdvantageCallback, the_advantage
+from rlreason.advantage_state import inner_states, load_inner_states, state_kept, warn_if_not_resumable
 from rlreason.chat.template import read_template
-from rlreason.checks import check_counts, check_kinds, check_lag, check_sampling
-from rlreason.data.batch import ProblemStream, TrainingBatch, batch_at
-from rlreason.data.module import ValidationBatch, observe
+from rlreason.checks import (
+    check_counts,
+    check_kinds,
+    check_lag,
+    check_objective,
+    check_sampling,
+    check_step,
+    check_training,
+)
+from rlreason.collect.collector import Collector
+from rlreason.collect.pending import Collected
+from rlreason.collect.rollouts import Rollouts
+from rlreason.data.batch import TrainingBatch
+from rlreason.data.module import ProblemData, ValidationBatch, observe, steps_ahead
 from rlreason.envs import Rules
+from rlreason.errors import RLReasonError, Stopped, out_of_memory_advice, require
+from rlreason.learn.criterion import Criterion
 from rlreason.learn.loss import PolicyLoss
+from rlreason.learn.network import OwnWeights
 from rlreason.learn.optimization import Optimization
-from rlreason.lifecycle import Lifecycle
+from rlreason.learn.optimizer import Optimizer
+from rlreason.learn.teacher import teacher_encoder
+from rlreason.learn.update import Learner
+from rlreason.memory.check import choose_cut
 from rlreason.objectives import Clipped, Objective
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.model import Policy
+from rlreason.policy.shape import check_adapter
 from rlreason.policy.source import LoRA, ModelSource
 from rlreason.rewards import Scorer
 from rlreason.rollout import Rollout
+from rlreason.runtime import checkpoint as checkpoints
+from rlreason.runtime import loop
+from rlreason.runtime.folder import FolderLog
+from rlreason.runtime.guard import Guard
+from rlreason.runtime.precision import full_precision
+from rlreason.runtime.signals import Interrupted
+from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import BuiltinSampler, Sampler, SamplingSettings, ValidationSampling
 
+logger = logging.getLogger(__name__)
 
-class ReasoningModule(Lifecycle):
+
+class ReasoningModule(LightningModule):
     """Holds the policy and the reference model. One `training_step` is one rollout, and all Trainer flags count those.
 
     Args:
@@ -144,37 +180,36 @@ class ReasoningModule(Lifecycle):
         check_kinds(lora=(lora, LoRA), loss=(loss, PolicyLoss), objective=(objective, Objective))
         check_lag(rollout_lag, PolicyLoss() if objective and "importance_cap" in objective.loss_settings else loss)
         self.source = ModelSource(
-            str(name),
-            lora,
-            quantization,
-            freeze_vision,
-            processor_options or {},
-            trust_remote_code,
-            context_length,
+            name=str(name),
+            lora=lora,
+            quantization=quantization,
+            freeze_vision=freeze_vision,
+            processor_options=processor_options or {},
+            trust_remote_code=trust_remote_code,
+            context_length=context_length,
             chat_template=read_template(chat_template),
             revision=revision,
         )
-        self.rules = rules = Rules(
+        self.rules = Rules(
             tools or [], environment, max_turns, tool_timeout, max_result_tokens, concurrent_tools, reward_timeout
         )
-        self._make_encoder = partial(
-            PromptEncoder,
-            chat_template=bool(chat_template),
-            chat_template_kwargs=chat_template_kwargs,
-            stop_tokens=stop_tokens or [],
-            stop_strings=stop_strings or [],
-            answer_marker=answer_marker,
-            tools=rules.schemas,
-            tool_format=tool_format,
-            converses=rules.converses,
-        )
+        self._chat_settings: dict[str, Any] = {
+            "chat_template": bool(chat_template),
+            "chat_template_kwargs": chat_template_kwargs,
+            "stop_tokens": stop_tokens or [],
+            "stop_strings": stop_strings or [],
+            "answer_marker": answer_marker,
+            "tools": self.rules.schemas,
+            "tool_format": tool_format,
+            "converses": self.rules.converses,
+        }
         self.scorer = Scorer(
             rewards,
             answer_marker,
             max_new_tokens,
             verifier_timeout,
             reward_timeout,
-            environment=rules.environment_class,
+            environment=self.rules.environment_class,
         )
         self.sampler = sampler or BuiltinSampler()
         self.sampling = SamplingSettings(group_size, max_new_tokens, temperature)
@@ -183,56 +218,347 @@ class ReasoningModule(Lifecycle):
             optimizer, optimizer_options or {}, learning_rate, weight_decay, schedule, warmup_steps, max_grad_norm
         )
         self.objective = objective or Clipped()
-        self.loss, self.max_logprob_gap, self.resample_attempts = loss, max_logprob_gap, resample_attempts
-        self.minibatches_per_rollout, self.passes_per_rollout = minibatches_per_rollout, passes_per_rollout
-        self.micro_batch_tokens, self.activation_checkpointing = micro_batch_tokens, activation_checkpointing
-        self.float32_head, self.rollout_lag = float32_head, rollout_lag
-        self.fast_path, self.compiles = fast_path, compile  # every torch module has a method named `compile`
+        self.loss = loss
+        self.max_logprob_gap = max_logprob_gap
+        self.resample_attempts = resample_attempts
+        self.rollout_lag = rollout_lag
+        self.minibatches_per_rollout = minibatches_per_rollout
+        self.passes_per_rollout = passes_per_rollout
+        self.micro_batch_tokens = micro_batch_tokens
+        self.activation_checkpointing = activation_checkpointing
+        self.float32_head = float32_head
+        self.fast_path = fast_path
+        self.compiles = compile  # every torch module has a method named `compile`
+        self.automatic_optimization = False
+        self.reference: Policy | None = None
+        self.teacher: Policy | None = None
+
+    # The step
 
     def training_step(self, batch: TrainingBatch) -> dict[str, Rollout]:
         started = time.perf_counter()
         with self._computing():
-            rollout, scored = self._rollout(batch), time.perf_counter()
+            collected = self.rollouts.take(self.global_step)
+            rollout = self._with_advantages(collected)
             metrics = rollout.metrics | self.advantage.metrics(rollout.rewards)
-            metrics |= self._supply.during(partial(self._update, rollout), batch, rollout)
-            self._step_optimizer(ends_rollout=True)
-        metrics |= observe(self.trainer.datamodule, batch)  # type: ignore[attr-defined]
-        ended, waited = time.perf_counter(), metrics.get("time/wait_for_sampler", 0)
+            scored = time.perf_counter()
+            if self.rollout_lag:  # a stale rollout cannot show that the sampler holds wrong weights
+                metrics |= self.learner.check_sampler(self.collector.probe(rollout.groups, self.sampling))
+            with self.rollouts.prefetch(self.global_step + 1) as update:  # samples nothing without a lag
+                update.start(self.learner.update, rollout)
+            waited = time.perf_counter() - scored - update.figures["time/update"]
+            self.learner.finish()
+        metrics |= update.figures | observe(self._data, collected.draws)
+        ended = time.perf_counter()
         metrics |= {"time/update": ended - scored - waited, "time/step": ended - started}
+        if self.rollout_lag:
+            metrics |= {"lag/steps": rollout.lag, "time/wait_for_sampler": waited}
         return {"rollout": replace(rollout, metrics=metrics)}
 
-    def _rollout(self, batch: TrainingBatch | ProblemStream, trial: int = 0) -> Rollout:
-        """Sample, score, and compute the advantages."""
-        drawn = self._supply.take(batch_at(batch, self.seed, self.global_step), trial)
-        kl = self.learner.completion_kl(drawn.groups) if self.advantage.needs_kl else None
-        rewards, lag = replace(drawn.rewards, kl=kl), self.global_step - drawn.drawn_at
-        advantages = self.advantage.checked_advantages(rewards)
-        return Rollout(drawn.groups, rewards, drawn.metrics, advantages=advantages, lag=lag)
-
-    def _update(self, rollout: Rollout) -> dict[str, float]:
-        """A rollout's gradients, with an optimiser step after each but the last. Returns their figures, averaged."""
-        rate = self.optimization.set_rate(self.trainer.optimizers[0], self.global_step, self.trainer.max_steps)
-        minibatches = self.learner.minibatches(rollout, self.minibatches_per_rollout) * self.passes_per_rollout
-        figures: list[dict[str, float]] = []
-        for number, minibatch in enumerate(minibatches, start=1):
-            if figures:
-                self._step_optimizer(ends_rollout=False)
-            losses = self.learner.accumulate(rollout, minibatch, self._backward, number)
-            figures.append(losses | {"grad_norm": self.optimization.clip(self._trained())})
-        names = dict.fromkeys(name for step in figures for name in step)
-        return {"learning_rate": rate} | {name: fmean(f[name] for f in figures if name in f) for name in names}
+    def _with_advantages(self, collected: Collected) -> Rollout:
+        kl = self.learner.completion_kl(collected.groups) if self.advantage.needs_kl else None
+        rewards = replace(collected.rewards, kl=kl)
+        return Rollout(
+            groups=collected.groups,
+            rewards=rewards,
+            advantages=self.advantage.checked_advantages(rewards),
+            metrics=collected.metrics,
+            lag=self.global_step - collected.drawn_at,
+        )
 
     def validation_step(self, batch: ValidationBatch) -> dict[str, Any]:
         stream = ("validation", batch.set_name)  # the same noise at every step, so that steps compare well
         with self._computing():
-            groups = self.collector.groups(batch.problems, self.global_step, self.validation, stream, batch.start)
-        return {"groups": groups}
+            share = self.collector.deal(batch.problems, self.global_step, self.validation, stream, batch.start)
+            return {"groups": self.collector.exchange(share, self.collector.run(share))}
 
-    def trial_gradient(self, problems_at: TrainingBatch | ProblemStream, trial: int) -> list[Tensor]:
-        """The unclipped gradient of a further rollout of this step, numbered from 1. The run is not affected."""
+    def trial_gradient(self, batch: TrainingBatch, trial: int) -> list[Tensor]:
+        """Return the unclipped gradient of a further rollout of this step, numbered from 1. The run is not affected."""
         with self._computing(), state_kept(self.advantage):
-            rollout = self._rollout(problems_at, trial)
-            self.learner.accumulate(rollout, self.learner.minibatches(rollout, 1)[0], self._backward)
-        gradient = [weight.grad for weight in self.policy.trainable().values() if weight.grad is not None]
-        self.trainer.optimizers[0].zero_grad()
-        return gradient
+            return self.learner.gradient(self._with_advantages(self.rollouts.sample(batch, trial)))
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        advice = out_of_memory_advice("training", "model.micro_batch_tokens or set model.activation_checkpointing")
+        try:
+            with full_precision(self.device), advice:
+                yield
+        except Interrupted:
+            raise Stopped from None
+
+    @property
+    def seed(self) -> int:
+        return loop.global_seed()
+
+    @property
+    def is_mid_update(self) -> bool:
+        """Whether the weights are those of no whole step, and so must not be saved."""
+        return hasattr(self, "learner") and self.learner.optimizer.is_mid_update
+
+    @property
+    def _data(self) -> ProblemData:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @property
+    def _trains(self) -> bool:
+        return self.trainer.state.fn == "fit"
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        """Refuse all that can be refused, before the model loads."""
+        require(
+            isinstance(self._data, ProblemData), "Give the Trainer its data as datamodule=rlreason.ProblemData(...)."
+        )
+        loop.adapt_trainer(self.trainer)
+        Guard.join(self.trainer)
+        self._keep_logs_until(math.inf)  # this may be a validation, or a run that is then refused
+        vars(self).pop("learner", None)  # an earlier fit may have failed in mid-step
+        self.source.check()
+        check_adapter(self.source)
+        self.sampler.check(self.source)
+        self._needs_reference = False
+        if self._trains:
+            self._set_up_training()
+        check_counts(**{"validation.samples": self.validation.count})
+        self.encoder = PromptEncoder(self.source, **self._chat_settings)
+        teacher = self.objective.teacher if self._trains else None
+        self._teacher_encoder = teacher_encoder(teacher, self.encoder) if teacher else None
+        self._limit_prompts()
+        self.scorer.prepare(self._data.sources)
+        self._cut = choose_cut(self, self._needs_reference)
+        self._has_logged_cut = False
+
+    def _set_up_training(self) -> None:
+        trainer = self.trainer
+        prompts = self._data.prompts_per_step
+        self.advantage: AdvantageCallback = the_advantage(trainer.callbacks)  # type: ignore[attr-defined]
+        self._limits = trainer.max_steps, trainer.max_epochs, len(self._data.train_set) / prompts
+        loop.limit_steps(trainer, *self._limits)
+        loop.start_at(trainer, self.global_step)
+        require(
+            self.minibatches_per_rollout <= prompts,
+            f"model.minibatches_per_rollout cannot exceed data.prompts_per_step ({prompts}).",
+        )
+        check_training(trainer, self.source, self.scorer, self.optimization)
+        check_step(prompts, self.sampling.count, self.loss)
+        updates = self.minibatches_per_rollout * self.passes_per_rollout
+        check_objective(self.objective, self.loss, self.advantage, updates, self.rollout_lag)
+        self._criterion = Criterion(self.objective, self.loss)
+        self._needs_reference = self._criterion.needs_reference or self.advantage.needs_kl
+
+    def _limit_prompts(self) -> None:
+        """Refuse or drop the prompts that leave no room for a completion, in the policy's context or a teacher's."""
+        self._max_new_tokens = max(self.validation.max_new_tokens, self.sampling.max_new_tokens if self._trains else 0)
+        room = self.encoder.room_for_prompt(self._max_new_tokens)
+        if self._teacher_encoder:
+            room = _least(room, self._teacher_encoder.room_for_prompt(self.sampling.max_new_tokens))
+        self._max_prompt_tokens = _least(room, self._data.max_prompt_tokens)
+        self._data.limit_prompts(self.encoder.count_tokens, room)
+
+    def configure_model(self) -> None:
+        advice = out_of_memory_advice("loading", "the model's size, or set model.quantization or trainer.strategy fsdp")
+        with torch.device("cpu"), advice:  # so that adapters start from the same random numbers under every strategy
+            self._load_models()
+        self.collector = Collector(
+            trainer=self.trainer,
+            policy=self.policy,
+            sampler=self.sampler,
+            scorer=self.scorer,
+            rules=self.rules,
+            seed=self.seed,
+            check_range=self._trains and self.advantage.needs_range,
+            max_prompt_tokens=self._max_prompt_tokens,
+            max_new_tokens=self._max_new_tokens,
+        )
+        if self._trains:
+            self.rollouts: Rollouts = self._new_rollouts()
+            self.learner: Learner = self._new_learner()
+
+    def _load_models(self) -> None:
+        """Load those that this run needs and lacks. A second fit or validation goes on with the same weights."""
+        strategy = self.trainer.strategy
+        device = strategy.root_device
+        mesh = strategy.device_mesh["data_parallel"] if isinstance(strategy, FSDP2Strategy) else None
+        load = partial(Policy, device=device, mesh=mesh, fast_path=self.fast_path, float32_head=self.float32_head)
+        precision = self.trainer.precision
+        if not hasattr(self, "policy"):
+            compiles = device.type == "cuda" if self.compiles is None else self.compiles
+            self.policy = load(
+                self.encoder, precision=precision, keep_initial_adapter=self._needs_reference, compiles=compiles
+            )
+        self.policy.activation_checkpointing = self._cut.activation_checkpointing
+        if self._needs_reference and not self.reference and not self.policy.adapter:
+            self.reference = load(self.encoder, precision=precision, frozen=True)
+        if self._teacher_encoder and not self.teacher:  # only weights that train need float32
+            self.teacher = load(self._teacher_encoder, precision=precision.replace("mixed", "true"), frozen=True)
+        if self._trains and not hasattr(self, "_own_weights"):
+            width = self.policy.model.get_input_embeddings().weight.size(-1)
+            self._own_weights = OwnWeights(self.objective, width, self.seed, device, mesh)
+
+    def _new_rollouts(self) -> Rollouts:
+        rollouts = Rollouts(
+            collector=self.collector,
+            data=self._data,
+            settings=self.sampling,
+            resample_attempts=self.resample_attempts,
+            with_greedy=self.advantage.needs_greedy,
+            lag=self.rollout_lag,
+            updates_per_rollout=self.minibatches_per_rollout * self.passes_per_rollout,
+            chat_settings=self._chat_settings,
+        )
+        if hasattr(self, "rollouts"):  # a second fit goes on with the first one's pending rollout
+            rollouts.load_state_dict(self.rollouts.state_dict(self.global_step))
+        return rollouts
+
+    def _new_learner(self) -> Learner:
+        weights = [*self.policy.trainable().values(), *self._own_weights.trained.values()]
+        is_exact = self.policy.compute_dtype == torch.float32 and not self.source.quantization
+        return Learner(
+            policy=self.policy,
+            reference=self.reference,
+            teacher=self.teacher,
+            advantage=self.advantage,
+            criterion=self._criterion,
+            own_weights=self._own_weights,
+            optimizer=Optimizer(self, self.optimization, weights),
+            sampling=self.sampling,
+            cut=self._cut,
+            minibatches_per_rollout=self.minibatches_per_rollout,
+            passes_per_rollout=self.passes_per_rollout,
+            max_logprob_gap=self.max_logprob_gap or (0.01 if is_exact else 0.25),
+            seed=self.seed,
+        )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimization.build(self.learner.optimizer.weights)
+
+    def teardown(self, stage: str) -> None:
+        self.scorer.close()
+        if hasattr(self, "collector"):
+            self.collector.close()
+
+    # Around the step
+
+    def on_train_start(self) -> None:
+        self._log_cut()
+        self._keep_logs_until(self.global_step)
+        self.learner.optimizer.zero_grad()  # an earlier fit may have failed in mid-step
+
+    def on_validation_start(self) -> None:
+        self._log_cut()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Give callbacks the problems that this step trains on. The loader runs ahead, and knows of no lag."""
+        return self.rollouts.batch_at(self.global_step) if isinstance(batch, TrainingBatch) else batch
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.learner.optimizer.is_mid_update = True  # only now, since a callback's hook may still fail
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self.global_step == 1:
+            warn_if_not_resumable(self.advantage)
+            self._data.state_dict()  # which warns of a curriculum's faults
+        loop.validate_if_last(self.trainer)
+
+    def on_train_end(self) -> None:
+        for stopper in self.trainer.early_stopping_callbacks if self.trainer.should_stop else []:
+            if stopper.stopping_reason_message:
+                self.print(f"Stopped early, after step {self.global_step}. {stopper.stopping_reason_message}")
+
+    def _log_cut(self) -> None:
+        """Say once how the work is cut, after any checkpoint has had its say."""
+        if self.policy.device.type == "cuda" and self.trainer.is_global_zero and not self._has_logged_cut:
+            logger.info(f"Running in {self.trainer.precision}, with {self._cut}.")
+            self._has_logged_cut = True
+
+    def _keep_logs_until(self, step: float) -> None:
+        for log in self.trainer.loggers:
+            if isinstance(log, FolderLog):
+                log.go_on_from(step)
+
+    # Checkpoints
+
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:
+        raise RLReasonError("Pass the checkpoint to trainer.fit or validate as ckpt_path, or use `rlreason export`.")
+
+    def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Return only the weights that train, named as in the transformers model."""
+        return {name: weight.detach() for name, weight in self.policy.trainable().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], *_: Any, **__: Any) -> None:
+        self.policy.load_trained(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
+        checkpoint[checkpoints.HEADER] = self._header()
+        if hasattr(self, "advantage"):
+            warn_if_not_resumable(self.advantage)
+            checkpoint[checkpoints.INNER_ESTIMATORS] = inner_states(self.advantage)
+        if hasattr(self, "_own_weights") and self._own_weights.trained:
+            weights = {name: weight.detach() for name, weight in self._own_weights.trained.items()}
+            checkpoint[checkpoints.OBJECTIVE] = {"name": self._own_weights.owner, "weights": weights}
+        if hasattr(self, "rollouts") and self.global_rank == 0 and "optimizer_states" in checkpoint:
+            pending = self.rollouts.state_dict(self.global_step)
+            if pending:
+                checkpoint[checkpoints.PENDING] = pending
+
+    def on_load_checkpoint(self, checkpoint: checkpoints.Checkpoint) -> None:
+        header = checkpoint[checkpoints.HEADER]
+        checkpoints.check_compatible(header, self._header(), resuming=self._trains)
+        vars(self).pop("rollouts", None)  # whatever waited belongs to other weights
+        if self.policy.adapter and self.policy.adapter.may_differ_from(ModelSource.from_dict(header["source"])):
+            self._load_again_with_targets_by_name()
+        checkpoint.pop("loops", None)
+        if self._trains:
+            self._resume(checkpoint)
+
+    def _resume(self, checkpoint: checkpoints.Checkpoint) -> None:
+        require(
+            "optimizer_states" in checkpoint,
+            "The checkpoint holds weights alone, so a run cannot go on from it. Choose another, or give it to "
+            "`rlreason export` and train the result.",
+        )
+        self.rollouts = self._new_rollouts()
+        self.rollouts.load_state_dict(checkpoint.get(checkpoints.PENDING))
+        stored_cut = checkpoint[checkpoints.HEADER].get("cut", {})
+        self._cut.resume(stored_cut, self.micro_batch_tokens, self.activation_checkpointing)
+        self.policy.activation_checkpointing = self._cut.activation_checkpointing
+        objective = checkpoint.get(checkpoints.OBJECTIVE, {})
+        self._own_weights.load(objective.get("name"), objective.get("weights", {}))
+        load_inner_states(self.advantage, checkpoint.get(checkpoints.INNER_ESTIMATORS, {}))
+
+        step = checkpoint["global_step"]
+        loop.limit_steps(self.trainer, *self._limits, steps_ahead(self._data, checkpoint))
+        loop.start_at(self.trainer, step)
+        limit = self.trainer.max_steps
+        if step > limit >= 0:
+            rank_zero_warn(f"The checkpoint is at step {step}, past this run's limit of {limit}. Raise that.")
+
+    def _load_again_with_targets_by_name(self) -> None:
+        """Rebuild the policy for an older adapter. Lightning shows a checkpoint only once the model is built."""
+        strategy = self.trainer.strategy
+        had_optimizer = bool(strategy.optimizers)  # under FSDP
+        strategy.optimizers = []
+        self.source.targets_by_name = True
+        del self.policy, self.collector
+        vars(self).pop("learner", None)
+        gc.collect()
+        self.configure_model()
+        if had_optimizer and self._trains:
+            strategy.setup_optimizers(self.trainer)
+
+    def _header(self) -> dict[str, Any]:
+        return {
+            "format": checkpoints.FORMAT,
+            "files": 1,
+            **self.policy.origin,
+            "optimizer": self.optimization.optimizer,
+            "seed": self.seed,
+            "precision": self.trainer.precision,
+            "cut": self._cut.state_dict(),
+        }
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,29 +58,64 @@ class Outline(NamedTuple):
         return cls(len(sample.token_ids), len(drawn), float(sum(drawn)), bool(sample.truncated), sample.episode)
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """One problem with its completions.
 
-    In a run, `samples` and `texts` are made when they are first read, which takes seconds for all of a large step.
+    Their tokens lie in one tensor, at 8 bytes a token where Python's lists take about 60. `samples` and `texts` are
+    made when they are first read, so a rank pays for the completions that it trains on or logs, and not for all.
     """
 
     problem: Problem
     prompt: Prompt
-    samples: list[Sample]  # [G]
-    texts: list[str]  # [G], for logs, an episode's with all its turns; never tokenised again
+    outlines: list[Outline]  # [G]
     judgements: list[Judgement]  # [G]
+    tokens: Tensor  # as `flatten` gives them
+    decode: Callable[[Sample], str]
 
-    @property
-    def outlines(self) -> list[Outline]:
+    @cached_property
+    def samples(self) -> list[Sample]:
         """`[G]`"""
-        return list(map(Outline.of, self.samples))
+        return list(map(self._sample, range(len(self.outlines))))
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """`[G]`, for logs. An episode's has all its turns."""
+        return [self.decode(self._sample(index)) for index in range(len(self.outlines))]
 
     def tensors(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        """A sample's `[T]` token ids, log-probabilities and mask of drawn tokens, without making `samples`."""
-        sample = self.samples[index]
-        drawn = sample.drawn or [True] * len(sample.token_ids)
-        return torch.tensor(sample.token_ids), torch.tensor(sample.logprobs), torch.tensor(drawn)
+        """Return a sample's `[T]` token ids, log-probabilities and mask of drawn tokens, without making `samples`."""
+        start = sum(earlier.size for earlier in self.outlines[:index])
+        ids, logprobs = _columns(self.tokens.numpy()[start : start + self.outlines[index].size])
+        return torch.from_numpy(np.maximum(ids, ~ids)), torch.from_numpy(logprobs.copy()), torch.from_numpy(ids >= 0)
+
+    def _sample(self, index: int) -> Sample:
+        outline = self.outlines[index]
+        ids, logprobs, drawn = self.tensors(index)
+        mask = drawn.tolist() if outline.episode else None
+        return Sample(ids.tolist(), logprobs.tolist(), outline.truncated, mask, outline.episode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the tokenizer out of a copy, and the other groups' tokens, which share this one's storage."""
+        return vars(self) | {"texts": self.texts, "tokens": self.tokens.clone(), "decode": None}
+
+
+def flatten(samples: Sequence[Sample]) -> Tensor:
+    """Return `[tokens, 2]` in int32: each id, inverted if it was not drawn, and the bits of its log-probability."""
+    tokens = np.empty((sum(len(sample.token_ids) for sample in samples), 2), np.int32)
+    start = 0
+    for sample in samples:
+        ids, logprobs = _columns(tokens[start : start + len(sample.token_ids)])
+        ids[:] = sample.token_ids
+        logprobs[:] = sample.logprobs
+        if sample.drawn is not None:
+            np.invert(ids, out=ids, where=~np.array(sample.drawn, bool))
+        start += len(ids)
+    return torch.from_numpy(tokens)
+
+
+def _columns(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return tokens[:, 0], tokens[:, 1].view(np.float32)
 
 
 @dataclass
@@ -140,7 +176,7 @@ class Rollout:
 
     groups: list[Group]  # [P]
     rewards: Rewards
-    advantages: Tensor = field(default_factory=Tensor, kw_only=True)  # [P, G]
+    advantages: Tensor = field(kw_only=True)  # [P, G]
     metrics: dict[str, float] = field(default_factory=dict)  # what only the step itself can measure
     lag: int = field(default=0, kw_only=True)  # the steps by which the weights that drew it were behind
 

@@ -10,6 +10,14 @@ from jsonargparse import get_loader
 
 from rlreason.errors import RLReasonError, require, suggestion
 
+# Modules that a released config.yaml may name in a class path, and where those classes are now.
+_RELEASED_MODULES = {
+    "rlreason.checkpoint": "rlreason.runtime.checkpoint",
+    "rlreason.sampling.vllm_colocated": "rlreason.sampling",
+    "rlreason.sampling.vllm_server": "rlreason.sampling",
+    "rlreason.strategy": "rlreason",
+}
+
 
 def read_config(name: str) -> dict[str, Any]:
     path = find_config(name)
@@ -18,7 +26,17 @@ def read_config(name: str) -> dict[str, Any]:
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise RLReasonError(f"{path} is not valid YAML in UTF-8: {error}") from error
     require(isinstance(config, dict), f"{path} must hold settings, such as `model: {{name: ...}}`.")
-    return config
+    return _with_present_class_paths(config)
+
+
+def _with_present_class_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_present_class_paths, value))
+    if not isinstance(value, dict):
+        return value
+    module, _, name = str(value.get("class_path")).rpartition(".")
+    moved = {"class_path": f"{_RELEASED_MODULES[module]}.{name}"} if module in _RELEASED_MODULES else {}
+    return {key: _with_present_class_paths(item) for key, item in value.items()} | moved
 
 
 def flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -23,8 +24,7 @@ from rlreason import Rollout
 from rlreason.callbacks import BNPO
 from rlreason.callbacks.sample_log import completion_records
 from rlreason.callbacks.training_metrics import rollout_metrics
-from rlreason.collect import Collector
-from rlreason.data.batch import TrainingBatch
+from rlreason.collect.collector import Collector
 from rlreason.envs import Rules
 from rlreason.learn.minibatches import share_out
 from rlreason.learn.scores import Passes
@@ -77,13 +77,26 @@ def measure(rank: int, ranks: int, settings: argparse.Namespace, folder: str) ->
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     problems = [Problem(f"Problem {index:05}. " + "Prove it. " * 50) for index in range(settings.prompts)]
     with closing(Scorer([alternating])) as scorer:
-        collector = Collector(encoder, sampler, scorer, 0, 1, True, None, Rules(), device, lambda: 0)
+        collector = Collector(
+            trainer=SimpleNamespace(global_step=0, max_steps=1),
+            policy=policy,
+            sampler=sampler,
+            scorer=scorer,
+            rules=Rules(),
+            seed=0,
+            check_range=True,
+            max_prompt_tokens=None,
+            max_new_tokens=settings.tokens,
+        )
         before, times = _peak_gb(), [time.process_time()]
-        drawn = collector.collect(TrainingBatch(lambda *_: problems, 0, 0), sampling, 0, with_greedy=False)
+        share = collector.deal(problems, 0, sampling, stream=(0, 0))
+        scored = collector.run(share)
+        groups = collector.exchange(share, scored)
+        rewards = collector.rewards(groups)
     decoding = encoder.seconds
     times.append(time.process_time())
-    advantages = BNPO().checked_advantages(drawn.rewards)
-    rollout = Rollout(drawn.groups, drawn.rewards, drawn.metrics | {"time/step": 1}, advantages=advantages)
+    advantages = BNPO().checked_advantages(rewards)
+    rollout = Rollout(groups, rewards, scored.times | {"time/step": 1, "tokens/step": 1}, advantages=advantages)
     batches, _ = share_out(policy, rollout.groups, advantages != 0, _MICRO_BATCH_TOKENS)
     times.append(time.process_time())
     passes = Passes(policy, None, None, rollout.groups, 1.0, with_entropy=False, with_prompt_state=False)

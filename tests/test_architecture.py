@@ -14,7 +14,6 @@ LAYERS = [
     ["advantage_state", "data", "sampling", "envs"],
     ["collect", "learn"],
     ["checks", "memory", "objectives"],
-    ["lifecycle"],
     ["module", "callbacks"],
     ["commands"],
     ["cli"],

@@ -13,7 +13,9 @@ from rlreason import functional
 from rlreason.callbacks import GRPO, GradientNoise, Reinforce, ReinforcePlusPlus, ReMax
 from rlreason.cli import main
 from rlreason.commands.train import CLI
+from rlreason.learn.criterion import Criterion
 from rlreason.learn.loss import TokenScores
+from rlreason.objectives import Clipped
 from rlreason.problem import Completion, Problem
 
 
@@ -70,8 +72,8 @@ def test_an_overlays_loss_on_a_literal_group(overlay, expected):
     cli = CLI(["--config", overlay, "--model.max_new_tokens=10"])
     loss, advantages = cli.model.loss, cli.config_init.advantage.advantages(rewards_of([[1, 0]]))[0]
     mask, zeros = torch.tensor([[True, True], [True, False]]), torch.zeros(2, 2)
-    per_token, _ = loss.per_token(
-        TokenScores(mask, double([[1.5, 0.9], [0.5, 1]]).log(), zeros, zeros, zeros, None), advantages
+    per_token, _ = Criterion(Clipped(), loss).per_token(
+        TokenScores(mask, double([[1.5, 0.9], [0.5, 1]]).log().requires_grad_(), zeros, zeros, zeros, None), advantages
     )
     weights = functional.aggregation_weights(mask.sum(1), loss.aggregation, 10)
     assert (per_token.sum(1) @ weights).item() == pytest.approx(expected, rel=1e-5)

@@ -23,7 +23,9 @@ from rlreason.callbacks import Decomposed
 from rlreason.cli import main
 from rlreason.commands.train import CLI
 from rlreason.functional import aggregation_weights
+from rlreason.learn.criterion import Criterion
 from rlreason.learn.loss import TokenScores
+from rlreason.objectives import Clipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -163,8 +165,8 @@ def test_the_loss_is_the_manuals_equation(aggregation, kl_estimator):
         over = {"token_mean": 20, "sequence_mean": 4 * lengths[i], "sequence_sum": 4, "constant": 4 * limit}
         expected += (-c * advantages[i] * bounded + 0.2 * k - 0.05 * entropy[i, t]) / over[aggregation]
     loss = PolicyLoss(0.1, 0.3, 3, kl_weight=0.2, kl_estimator=kl_estimator, entropy_weight=0.05)
-    scores = TokenScores(mask, pi.log(), entropy * mask, old.log(), sampler.log(), reference.log())
-    by_token, _ = loss.per_token(scores, advantages)
+    scores = TokenScores(mask, pi.log().requires_grad_(), entropy * mask, old.log(), sampler.log(), reference.log())
+    by_token, _ = Criterion(Clipped(), loss).per_token(scores, advantages)
     actual = by_token.sum(dim=1).mul(aggregation_weights(lengths, aggregation, limit)).sum()
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
 

@@ -317,7 +317,7 @@ def test_statistics_weights_and_teachers_are_on_the_right_device(tiny, teacher, 
 
 class Likelier(PolicyLoss):
     def per_token(self, scores, advantages):
-        return -scores.current, {"ones": torch.ones_like(scores.old), "twos": 2.0}
+        return -scores.current, {}
 
 
 class LikelierObjective(CISPO):
@@ -332,11 +332,18 @@ class WithLooseWeights(GPG):
 
 def test_a_subclass_sees_completions_without_advantage_and_its_figures_are_logged(tiny, tmp_path):
     tied = {"rewards": [lambda completions: [1.0] * len(completions)]}
-    runs = [fit(tiny(), tmp_path, **tied, **own) for own in ({"loss": Likelier()}, {"objective": LikelierObjective()})]
-    assert_same(runs[0].gradients[0], runs[1].gradients[0])
-    assert [(r.rollouts[0].metrics["objective/ones"], r.rollouts[0].metrics["objective/twos"]) for r in runs] == [
-        (1, 2)
-    ] * 2
+    run = fit(tiny(), tmp_path, **tied, objective=LikelierObjective(), max_grad_norm=None)
+    model = plain_model(tiny())
+    pairs = [(group.prompt, sample) for group in run.rollouts[0].groups for sample in group.samples]
+    logprobs = [plain_scores(model, prompt.token_ids, sample.token_ids)[0] for prompt, sample in pairs]
+    torch.cat(logprobs).mean().neg().backward()
+    assert_same(run.gradients[0], {name: weight.grad for name, weight in model.named_parameters()})
+    assert (run.rollouts[0].metrics["objective/ones"], run.rollouts[0].metrics["objective/twos"]) == (1, 2)
+
+
+def test_a_loss_defined_on_the_settings_is_refused():
+    with pytest.raises(RLReasonError, match=r"Likelier.per_token would never be called.* subclass of Objective"):
+        Likelier()
 
 
 @pytest.mark.parametrize(
@@ -346,7 +353,6 @@ def test_a_subclass_sees_completions_without_advantage_and_its_figures_are_logge
         ({"objective": SAPO(), "loss": PolicyLoss(dual_clip=3)}, "dual_clip sets PPO's clip.* back to null"),
         ({"objective": FlowRL(), "loss": PolicyLoss(aggregation="constant")}, "Set it to sequence_mean"),
         ({"objective": FlowRL(), "loss": PolicyLoss(importance_cap=3)}, "fixes model.loss.importance_cap"),
-        ({"objective": GPG(), "loss": Likelier()}, "Both Likelier.per_token and the objective GPG"),
         ({"objective": GPG(), "advantage": DMPO(policy_loss=False)}, "GPG would do nothing"),
         ({"objective": Distillation("any"), "loss": PolicyLoss(ratio="sequence")}, "fixes model.loss.ratio"),
         ({"objective": WithLooseWeights()}, "WithLooseWeights holds weights that would neither train nor be saved"),

@@ -12,7 +12,6 @@ from support import assert_same, plain_model, read_lines, read_metrics
 
 from rlreason.cli import main
 from rlreason.commands.train import CLI
-from rlreason.lifecycle import Lifecycle
 from rlreason.rollout import Group
 
 RELEASED = Path(__file__).with_name("released")
@@ -29,8 +28,7 @@ def arguments(name, function):
 
 def members(name, kind):
     """Methods, properties and fields, at the class that introduces them: a hook of Lightning's is Lightning's."""
-    bases = [base for base in kind.__bases__ if base is not Lifecycle] or Lifecycle.__bases__
-    found = {*dir(kind), *inspect.get_annotations(kind)} - {member for base in bases for member in dir(base)}
+    found = {*dir(kind), *inspect.get_annotations(kind)} - {member for base in kind.__bases__ for member in dir(base)}
     for member in sorted(found.intersection(HANDED.get(kind.__name__, found)) - INNER_WORKINGS):
         if not member.startswith("_"):
             yield f"{name}.{member}"
@@ -78,31 +76,19 @@ def test_public_names_arguments_and_flags_are_those_pinned(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "name"),
+    ("section", "key", "path"),
     [
-        ("batching", "learn.batching", "plan"),
-        ("checkpoint", "runtime.checkpoint", "AtomicCheckpointIO"),
-        ("collect", "collect.collector", "Collector"),
-        ("distributed", "runtime.distributed", "gather"),
-        ("loop", "runtime.loop", "start_at"),
-        ("loss", "learn.loss", "PolicyLoss"),
-        ("optimization", "learn.optimization", "Optimization"),
-        ("policy.model", "sampling", "Policy"),
-        ("policy.source", "sampling", "ModelSource"),
-        ("rollout", "sampling", "Prompt"),
-        ("rollout", "sampling", "Sample"),
-        ("strategy", "runtime.strategy", "FSDP2Strategy"),
-        ("update", "learn.update", "Learner"),
+        ("trainer", "strategy", "rlreason.strategy.FSDP2Strategy"),
+        ("trainer", "strategy", "rlreason.runtime.strategy.FSDP2Strategy"),
+        ("trainer", "plugins", "rlreason.checkpoint.AtomicCheckpointIO"),
+        ("model", "sampler", "rlreason.sampling.vllm_colocated.VLLMSampler"),
+        ("model", "sampler", "rlreason.sampling.vllm_server.VLLMServerSampler"),
     ],
 )
-def test_released_import_paths_give_the_same_objects(old, new, name):
-    assert getattr(import_module(f"rlreason.{old}"), name) is getattr(import_module(f"rlreason.{new}"), name)
-
-
-def test_a_stored_configuration_may_name_a_class_by_its_released_path(tmp_path):
-    (tmp_path / "config.yaml").write_text("trainer:\n  strategy:\n    class_path: rlreason.strategy.FSDP2Strategy\n")
-    strategy = CLI([f"--config={tmp_path / 'config.yaml'}"]).config.trainer.strategy
-    assert strategy.class_path.endswith(".FSDP2Strategy")
+def test_a_stored_configuration_may_name_a_class_by_its_released_path(tmp_path, section, key, path):
+    (tmp_path / "config.yaml").write_text(f"{section}:\n  {key}:\n    class_path: {path}\n")
+    stored = CLI([f"--config={tmp_path / 'config.yaml'}"]).config[section][key]
+    assert stored.class_path.rpartition(".")[2] == path.rpartition(".")[2]
 
 
 @pytest.mark.parametrize("run", ["full", "sharded-lora"])

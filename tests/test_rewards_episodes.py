@@ -13,7 +13,7 @@ from rlreason.errors import RLReasonError
 from rlreason.policy.encoder import PromptEncoder
 from rlreason.problem import Completion, Episode, Judgement, Problem
 from rlreason.rewards import Scorer
-from rlreason.rollout import Group, Prompt, Rewards, Rollout, Sample
+from rlreason.rollout import Group, Outline, Prompt, Rewards, Rollout, Sample, flatten
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 2}}}
 MESSAGES = [
@@ -113,8 +113,12 @@ def group_of_episodes():
         sample("call", "4", r"\boxed{4} call", calls=2, out_of_turns=True),
         sample(r"\boxed{4}"),
     ]
-    texts = ["".join(message["content"] for message in each.episode.messages) for each in samples]
-    return Group(Problem("2+2?", "4"), Prompt([1]), samples, texts, [Judgement([0.0])] * 4)
+    outlines = list(map(Outline.of, samples))
+    return Group(Problem("2+2?", "4"), Prompt([1]), outlines, [Judgement([0.0])] * 4, flatten(samples), all_turns)
+
+
+def all_turns(sample):
+    return "".join(message["content"] for message in sample.episode.messages)
 
 
 MEANS = {

@@ -2,16 +2,14 @@
 
 import copy
 import pickle
-from dataclasses import replace
 
 from lightning.pytorch import Callback
 from support import fit
 
 from rlreason.callbacks import SampleLog, TrainingMetrics, Watchdog
-from rlreason.collect.flat import FlatGroup, Heading, flatten
 from rlreason.collect.shares import deal
-from rlreason.problem import Episode, Judgement, Problem
-from rlreason.rollout import Group, Outline, Prompt, Sample
+from rlreason.problem import Episode, Problem
+from rlreason.rollout import Group, Outline, Prompt, Sample, flatten
 
 SAMPLES = [
     Sample([0, 5, 2**31 - 1], [-0.5, -0.25, -8.0], truncated=True),
@@ -20,20 +18,14 @@ SAMPLES = [
 ]
 
 
-def test_a_flat_group_gives_back_its_samples_and_copies_as_a_plain_one():
-    heading = Heading(Prompt([1, 2]), list(map(Outline.of, SAMPLES)), [Judgement([1.0])] * 3)
-    group = FlatGroup.of(Problem("?"), heading, flatten(SAMPLES), lambda sample: str(sample.token_ids[0]))
-    assert [outline[:4] for outline in group.outlines] == [
-        (3, 3, -8.75, True),
-        (4, 2, -3, False),
-        (1, 1, -0.125, False),
-    ]
-    plain = Group(Problem("?"), Prompt([1, 2]), SAMPLES, ["0", "7", "4"], heading.judgements)
-    assert copy.deepcopy(group) == pickle.loads(pickle.dumps(group)) == plain
-    assert group == plain
-    for each in (group, plain, replace(group)):
+def test_a_group_gives_back_its_samples_and_is_copied_without_its_tokenizer():
+    outlines = list(map(Outline.of, SAMPLES))
+    group = Group(Problem("?"), Prompt([1, 2]), outlines, [], flatten(SAMPLES), lambda each: str(each.token_ids[0]))
+    assert [outline[:4] for outline in outlines] == [(3, 3, -8.75, True), (4, 2, -3, False), (1, 1, -0.125, False)]
+    for each in (copy.deepcopy(group), pickle.loads(pickle.dumps(group)), group):
+        assert each.samples == SAMPLES
+        assert each.texts == ["0", "7", "4"]
         assert [row.tolist() for row in each.tensors(1)] == [[7, 0, 3, 0], [-1, 0, 0, -2], [True, False, False, True]]
-    assert replace(group, samples=SAMPLES[:1]).outlines == group.outlines[:1]
 
 
 def test_a_step_makes_lists_and_texts_only_of_the_groups_that_are_logged(tiny, tmp_path):

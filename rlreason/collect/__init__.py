@@ -1,6 +1,1 @@
-"""From problems to a finished rollout: sampling, scoring, resampling and overlap."""
-
-from rlreason.collect.collector import Collector
-from rlreason.collect.supply import Supply
-
-__all__ = ["Collector", "Supply"]
+"""From problems to scored groups: playing episodes, scoring, resampling, and sampling a step ahead."""

@@ -1,196 +1,153 @@
-"""Sampling and scoring. Each rank does a share of the problems, and all ranks end up with all the groups."""
+"""Sampling and scoring. Each rank plays a share of the problems, and all ranks end up with all the groups."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
-from rlreason.collect.episodes import Played, play_episodes
-from rlreason.collect.flat import Heading, flatten
-from rlreason.collect.shares import deal, exchange
-from rlreason.data.batch import TrainingBatch
-from rlreason.data.curriculum import check_ranks_agree
+from rlreason.collect.episodes import PlayedGroup, play_episodes
+from rlreason.collect.shares import Heading, Scored, Share, deal, exchange
 from rlreason.envs import Rules
 from rlreason.errors import out_of_memory_advice, require
-from rlreason.policy.encoder import PromptEncoder
-from rlreason.problem import Completion, Problem
+from rlreason.policy.model import Policy
+from rlreason.problem import Problem
 from rlreason.rewards import Scorer
-from rlreason.rollout import Group, Outline, Prompt, Rewards, completion_lengths
-from rlreason.runtime.distributed import gather, rank, world_size
+from rlreason.rollout import Group, Outline, Prompt, Rewards, completion_lengths, flatten
+from rlreason.runtime.distributed import failing_together, gather, rank, world_size
 from rlreason.runtime.signals import interruptible
 from rlreason.sampling import Sampler, SamplingSettings
 from rlreason.sampling.base import checked_samples
 from rlreason.sampling.draw import completion_seeds
 
-# Is given a rank's own sampling and scoring. It runs that beside other work, and returns how to get its outcome.
-Beside = Callable[[Callable[[], None]], Callable[[], None]]
-
 _PROBE_TOKENS = 8
 
 
-@dataclass
-class Collected:
-    """A step's scored groups."""
-
-    batch: TrainingBatch
-    groups: list[Group]
-    rewards: Rewards
-    greedy: list[Group]  # one completion of each group's problem, if the estimator needs it
-    metrics: dict[str, float]
-    drawn_at: int  # the step of the weights that drew them
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Collector:
-    encoder: PromptEncoder
+    """Turns problems into scored groups, in three stages: `deal`, `run` and `exchange`."""
+
+    trainer: Trainer
+    policy: Policy
     sampler: Sampler
     scorer: Scorer
-    seed: int
-    max_steps: int
-    check_range: bool
-    max_prompt_tokens: int | None
     rules: Rules
-    device: torch.device
-    weights_step: Callable[[], int]
+    seed: int
+    check_range: bool  # whether a reward outside its declared range is an error
+    max_prompt_tokens: int | None
+    max_new_tokens: int
+    _is_started: bool = field(default=False, init=False)
     _served_step: int | None = field(default=None, init=False)
-    _spent: dict[str, float] = field(default_factory=dict, init=False)
 
-    def collect(
-        self,
-        batch: TrainingBatch,
-        settings: SamplingSettings,
-        resample_attempts: int,
-        with_greedy: bool,
-        trial: int = 0,
-        beside: Beside | None = None,
-    ) -> Collected:
-        """A step's groups. Those without signal give way to fresh ones, for up to `resample_attempts` more batches.
+    def deal(
+        self, problems: Sequence[Problem], step: int, settings: SamplingSettings, stream: tuple, offset: int = 0
+    ) -> Share:
+        """Take this rank's share. A group's noise depends only on the seed, `stream`, and `offset` plus its place."""
+        places = deal(problems, world_size())
+        seeds = [completion_seeds(self.seed, *stream, offset + place, count=settings.count) for place in places[rank()]]
+        return Share(problems=problems, places=places, seeds=seeds, settings=settings, step=step)
 
-        Each `trial` above 0 is an independent rollout of the same step, for measurements. Only the first draw runs
-        `beside` other work, since the ranks must confer before any further one.
-        """
+    def run(self, share: Share) -> Scored:
+        """Sample and score the share, in step with the other ranks. One rank's error is raised on all."""
+        started = time.perf_counter()
+        with self.serving():
+            played = failing_together(interruptible(partial(self._play, share)))
+        return failing_together(interruptible(partial(self._score, share, played, started)))
 
-        def attempted(attempt: int, beside: Beside | None = None) -> tuple[list[Group], Rewards]:
-            attempt += trial * (resample_attempts + 1)
-            problems = batch.draw(attempt)
-            check_ranks_agree(problems)
-            groups = self.groups(problems, batch.step, settings, (batch.step, attempt), beside=beside)
-            rewards = self.rewards(groups)
-            if not trial:
-                batch.scored.append((problems, rewards))
-            return groups, rewards
+    def run_alone(self, share: Share) -> Scored:
+        """Like `run`, but inside `serving` and with no collective, so that another thread may call collectives."""
+        started = time.perf_counter()
+        played = interruptible(partial(self._play, share))()
+        return interruptible(partial(self._score, share, played, started))()
 
-        self._spent = {}
-        groups, first = attempted(0, beside)
-        wanting, attempt = first.tied.nonzero()[:, 0].tolist(), 0
-        while wanting and attempt < resample_attempts:
-            attempt += 1
-            fresh, rewards = attempted(attempt)
-            for index in (~rewards.tied).nonzero()[: len(wanting), 0].tolist():
-                groups[wanting.pop(0)] = fresh[index]
-
-        once = replace(settings, count=1, temperature=0)
-        greedy = self.groups([group.problem for group in groups], batch.step, once, ()) if with_greedy else []
-        resampling = {"resampling/attempts": attempt, "resampling/reward_before": first.total.nanmean().item()}
-        metrics = (resampling if resample_attempts else {}) | self._spent
-        return Collected(batch, groups, self.rewards(groups, greedy), greedy, metrics, self.weights_step())
-
-    def groups(
-        self,
-        problems: Sequence[Problem],
-        step: int,
-        settings: SamplingSettings,
-        stream: tuple[int | str, ...],
-        offset: int = 0,
-        beside: Beside | None = None,
-    ) -> list[Group]:
-        """The noise of a group depends only on the seed, `stream` and `offset` plus its place among the problems."""
-        shares = deal(problems, world_size())
-        mine = shares[rank()]
-        seeds = [completion_seeds(self.seed, *stream, offset + index, count=settings.count) for index in mine]
-        played: list[Played] = []  # the completions stay on this rank, with their environments
-        headings: list[Heading] = []
-        times = [time.perf_counter()]
-
-        @interruptible
-        def sample() -> None:
-            played.extend(self._play([problems[index] for index in mine], seeds, settings))
-
-        @interruptible
-        def judge() -> None:
-            times.append(time.perf_counter())
-            completions = [completion for _, _, own in played for completion in own]
-            judged = self.scorer.score(completions, check_range=self.check_range, step=step, max_steps=self.max_steps)
-            for start, (prompt, samples, _) in zip(range(0, len(judged), settings.count), played, strict=True):
-                outlines = list(map(Outline.of, samples))
-                headings.append(Heading(replace(prompt, images=()), outlines, judged[start : start + settings.count]))
-
-        def both() -> None:
-            sample()
-            judge()
-            times.append(time.perf_counter())
-
-        with self._serving():
-            gather(beside(both) if beside else sample)
-        if not beside:
-            gather(judge)
-            times.append(time.perf_counter())
-
-        tokens = torch.cat([flatten([]), *(flatten(played.pop(0)[1]) for _ in mine)])  # freeing the lists as it goes
-        groups = exchange(problems, shares, headings, tokens, self.encoder.decode, self.device)
-        count = sum(outline.size for group in groups for outline in group.outlines)
-        spent = {"time/sample": times[1] - times[0], "time/score": times[2] - times[1], "tokens/step": count}
-        self._spent = {name: self._spent.get(name, 0) + amount for name, amount in spent.items()}
-        return groups
-
-    def probe(self, groups: Sequence[Group], settings: SamplingSettings) -> list[Group]:
-        """A few unscored tokens for one prompt a rank, drawn by what the sampler takes for the present weights."""
-        groups = groups[: world_size()]
-        count = max(settings.count, self.sampler.engines)
-        settings = replace(settings, count=count, max_new_tokens=min(settings.max_new_tokens, _PROBE_TOKENS))
-        mine = range(len(groups))[rank() :: world_size()]
-        seeds = [completion_seeds(self.seed, "probe", self.weights_step(), i, count=settings.count) for i in mine]
-        prompts = [groups[index].prompt for index in mine]
-        with self._serving():
-            drawn = gather(interruptible(lambda: checked_samples(self.sampler, prompts, seeds, settings)))
-        return [Group(g.problem, g.prompt, samples, [], []) for g, samples in zip(groups, chain(*drawn), strict=True)]
-
-    def rewards(self, groups: list[Group], greedy: Sequence[Group] = ()) -> Rewards:
-        rewards = self.scorer.rewards
-        weights, low, high = torch.tensor([(r.weight, r.low, r.high) for r in rewards], dtype=torch.float64).T
-        names, of_greedy = [reward.name for reward in rewards], _values(greedy)[:, 0] if greedy else None
-        return Rewards(_values(groups), names, weights, low, high, completion_lengths(groups), of_greedy)
+    def exchange(self, share: Share, scored: Scored) -> list[Group]:
+        """Return all the ranks' groups, in the order of the problems."""
+        return exchange(share, scored, self.policy.encoder.decode, self.policy.device)
 
     @contextmanager
-    def _serving(self) -> Iterator[None]:
-        step = self.weights_step()
+    def serving(self) -> Iterator[None]:
+        """Inside, the sampler has the policy's present weights. All ranks must enter."""
+        self._start()
+        step = self.trainer.global_step
         with self.sampler.serving(weights_changed=step != self._served_step):
             self._served_step = step
             yield
 
-    def _play(self, problems: list[Problem], seeds: list[list[int]], settings: SamplingSettings) -> list[Played]:
+    def probe(self, groups: Sequence[Group], settings: SamplingSettings) -> list[Group]:
+        """Draw a few unscored tokens for one prompt a rank, to show which weights the sampler holds."""
+        self._start()
+        groups = groups[: world_size()]
+        count = max(settings.count, self.sampler.engines)
+        settings = replace(settings, count=count, max_new_tokens=min(settings.max_new_tokens, _PROBE_TOKENS))
+        places = range(len(groups))[rank() :: world_size()]
+        prompts = [groups[place].prompt for place in places]
+        step = self.trainer.global_step
+        seeds = [completion_seeds(self.seed, "probe", step, place, count=count) for place in places]
+        with self.serving():
+            drawn = gather(interruptible(lambda: checked_samples(self.sampler, prompts, seeds, settings)))
+        return [
+            replace(group, outlines=list(map(Outline.of, samples)), judgements=[], tokens=flatten(samples))
+            for group, samples in zip(groups, chain(*drawn), strict=True)
+        ]
+
+    def rewards(self, groups: Sequence[Group], greedy: Sequence[Group] = ()) -> Rewards:
+        """Gather the groups' judgements into tensors."""
+        rewards = self.scorer.rewards
+        return Rewards(
+            values=_values(groups),
+            names=[reward.name for reward in rewards],
+            weights=torch.tensor([reward.weight for reward in rewards], dtype=torch.float64),
+            low=torch.tensor([reward.low for reward in rewards], dtype=torch.float64),
+            high=torch.tensor([reward.high for reward in rewards], dtype=torch.float64),
+            lengths=completion_lengths(groups),
+            greedy=_values(greedy)[:, 0] if greedy else None,
+        )
+
+    def close(self) -> None:
+        if self._is_started:
+            self._is_started = False
+            self.sampler.stop()
+
+    def _start(self) -> None:
+        """Start the sampler on its first use, when a checkpoint's weights are in place."""
+        if not self._is_started:
+            self.sampler.start(self.policy, self.max_prompt_tokens and self.max_prompt_tokens + self.max_new_tokens)
+            self._is_started = True
+
+    def _play(self, share: Share) -> list[PlayedGroup]:
+        problems = [share.problems[place] for place in share.places[rank()]]
         with out_of_memory_advice("sampling", "model.sampler.batch_size or model.max_new_tokens"):
-            if self.rules:
-                return play_episodes(self.rules, self.sampler, self.encoder, self._encode, problems, seeds, settings)
-            prompts, played = list(map(self._encode, problems)), []
-            groups = checked_samples(self.sampler, prompts, seeds, settings)
-        for problem, prompt, group in zip(problems, prompts, groups, strict=True):
-            samples = list(map(self.encoder.cut, group))  # a sampler need not know stop strings
-            texts = map(self.encoder.decode, samples)
-            completions = [
-                Completion(problem, text, sample.token_ids, sample.truncated, prompt.prefill)
-                for text, sample in zip(texts, samples, strict=True)
-            ]
-            played.append((prompt, samples, completions))
-        return played
+            encoder = self.policy.encoder
+            return play_episodes(self.rules, self.sampler, encoder, self._encode, problems, share.seeds, share.settings)
+
+    def _score(self, share: Share, played: list[PlayedGroup], started: float) -> Scored:
+        """Judge the completions. This empties `played`, whose lists take several times the memory of the result."""
+        sampled = time.perf_counter()
+        judgements = self.scorer.score(
+            [completion for group in played for completion in group.completions],
+            check_range=self.check_range,
+            step=share.step,
+            max_steps=self.trainer.max_steps,
+        )
+        times = {"time/sample": sampled - started, "time/score": time.perf_counter() - sampled}
+        headings = []
+        tokens = [flatten([])]
+        for start in range(0, len(judgements), share.settings.count):
+            prompt, samples, _ = played.pop(0)
+            outlines = list(map(Outline.of, samples))
+            headings.append(Heading(replace(prompt, images=()), outlines, judgements[start : start + len(samples)]))
+            tokens.append(flatten(samples))
+        return Scored(headings, torch.cat(tokens), times)
 
     def _encode(self, problem: Problem) -> Prompt:
-        """Files were checked when they loaded, but of a generated task only a sample."""
-        prompt, limit = self.encoder.encode(problem), self.max_prompt_tokens
+        """Encode a prompt and check its length, since of a generated task only a sample was checked before."""
+        prompt = self.policy.encoder.encode(problem)
+        limit = self.max_prompt_tokens
         require(
             not limit or len(prompt.token_ids) <= limit,
             f"{problem.origin} has {len(prompt.token_ids)} tokens, over the limit of {limit}. "

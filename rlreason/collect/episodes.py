@@ -1,10 +1,14 @@
-"""Playing episodes. Each one's tokens only ever grow: nothing is tokenised or rendered a second time."""
+"""Playing episodes. An episode's tokens only ever grow: nothing is tokenised or rendered a second time.
+
+Without tools or an environment there is no dialogue, and an episode is its first turn.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import takewhile
-from typing import Any
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
 
 from rlreason.envs import Dialogue, Rules
 from rlreason.errors import require
@@ -12,9 +16,14 @@ from rlreason.policy.encoder import PromptEncoder
 from rlreason.problem import Completion, Message, Problem
 from rlreason.rollout import Prompt, Sample
 from rlreason.sampling import Request, Sampler, SamplingSettings
+from rlreason.sampling.base import checked_samples
 from rlreason.sampling.draw import completion_seeds
 
-Played = tuple[Prompt, list[Sample], list[Completion]]  # a group: as the trainer sees it, and as the rewards do
+
+class PlayedGroup(NamedTuple):
+    prompt: Prompt
+    samples: list[Sample]  # as the trainer sees the episodes
+    completions: list[Completion]  # and as the rewards do
 
 
 def play_episodes(
@@ -25,32 +34,34 @@ def play_episodes(
     problems: Sequence[Problem],
     seeds: Sequence[Sequence[int]],
     settings: SamplingSettings,
-) -> list[Played]:
-    dialogues = [[Dialogue(rules, problem) for _ in range(settings.count)] for problem in problems]
-    everyone = [dialogue for group in dialogues for dialogue in group]
-    try:
-        _wait([dialogue.open() for dialogue in everyone])
-        groups = [
-            _group(group, row, encode, encoder, settings.max_new_tokens)
-            for group, row in zip(dialogues, seeds, strict=True)
-        ]
-        sampler.play([player.request for group in groups for player in group], settings)
-        _wait([player.closed() for group in groups for player in group])
-    finally:
-        for dialogue in everyone:
-            dialogue.runner.close()
-    return [(group[0].request.prompt, [p.sample for p in group], [p.completion() for p in group]) for group in groups]
+) -> list[PlayedGroup]:
+    """Play one episode for each of a problem's seeds."""
+    groups = [[_Player(problem, encoder, rules) for _ in range(settings.count)] for problem in problems]
+    players = list(chain.from_iterable(groups))
+    dialogues = [player.dialogue for player in players if player.dialogue]
+    with ExitStack() as runners:
+        for dialogue in dialogues:
+            runners.callback(dialogue.runner.close)
+        _wait([dialogue.open() for dialogue in dialogues])
+        prompts = [_begin(group, own, encode, settings) for group, own in zip(groups, seeds, strict=True)]
+        if rules:
+            sampler.play([player.request for player in players], settings)
+        else:  # a sampler need only define `sample`, which may draw a group in one go
+            turns = chain.from_iterable(checked_samples(sampler, prompts, seeds, settings))
+            for player, turn in zip(players, turns, strict=True):
+                player.hear(turn)
+        _wait([player.closed() for player in players if player.dialogue])
+    return [
+        PlayedGroup(prompt, [player.sample for player in group], [player.completion() for player in group])
+        for prompt, group in zip(prompts, groups, strict=True)
+    ]
 
 
-def _group(
-    dialogues: list[Dialogue],
-    seeds: Sequence[int],
-    encode: Callable[[Problem], Prompt],
-    encoder: PromptEncoder,
-    budget: int,
-) -> list["_Player"]:
-    """If the resets said different things, the group shares its prompts as far as they agree."""
-    observed = {dialogue.episode.observation: dialogue.problem for dialogue in dialogues}
+def _begin(
+    group: list["_Player"], seeds: Sequence[int], encode: Callable[[Problem], Prompt], settings: SamplingSettings
+) -> Prompt:
+    """Give each player its first request, and return their prompt: as much as they share, if their resets differ."""
+    observed = {player.observation: player.problem for player in group}
     prompts = {observation: encode(problem) for observation, problem in observed.items()}
     shared, *others = prompts.values()
     if others:
@@ -58,33 +69,49 @@ def _group(
         shared = replace(shared, token_ids=[token for (token,) in takewhile(lambda ids: len(ids) == 1, places)])
         require(
             shared.token_ids and not shared.images,
-            f"{dialogues[0].problem.origin}: reset says different things to the episodes of one group, which needs a "
+            f"{group[0].problem.origin}: reset says different things to the episodes of one group, which needs a "
             "prompt of text to come before it. Let the row decide what reset says, with a column such as a seed.",
         )
-    rests = (prompts[dialogue.episode.observation].token_ids[len(shared.token_ids) :] for dialogue in dialogues)
-    return [
-        _Player(dialogue, encoder, Request(shared, seed, budget, tuple(rest)))
-        for dialogue, seed, rest in zip(dialogues, seeds, rests, strict=True)
-    ]
+    for player, seed in zip(group, seeds, strict=True):
+        rest = prompts[player.observation].token_ids[len(shared.token_ids) :]
+        player.begin(Request(shared, seed, settings.max_new_tokens, tuple(rest)))
+    return shared
 
 
 class _Player:
     """A sampler's `Partner` in one episode: it reads each turn, and puts the replies into tokens."""
 
-    def __init__(self, dialogue: Dialogue, encoder: PromptEncoder, first: Request) -> None:
-        self.dialogue, self.episode, self.encoder = dialogue, dialogue.episode, encoder
-        self.request, self._seed = replace(first, partner=self), first.seed
-        self._budget, self._limit = first.budget, len(first.history) + first.budget
-        self._drawn: list[bool] = []
-        self.sample = Sample([], [], False, self._drawn, self.episode)
-        self._append(first.history)
+    def __init__(self, problem: Problem, encoder: PromptEncoder, rules: Rules) -> None:
+        self.dialogue = Dialogue(rules, problem) if rules else None
+        self._problem = problem
+        self._encoder = encoder
         self._closing: Future[None] | None = None
 
+    @property
+    def problem(self) -> Problem:
+        return self.dialogue.problem if self.dialogue else self._problem
+
+    @property
+    def observation(self) -> str:
+        return self.dialogue.episode.observation if self.dialogue else ""
+
+    def begin(self, first: Request) -> None:
+        self._first = first
+        self._limit = len(first.history) + first.budget
+        if self.dialogue:
+            self.request = replace(first, partner=self)
+            self._drawn: list[bool] = []
+            self.sample = Sample([], [], False, self._drawn, self.dialogue.episode)
+            self._append(first.history)
+
     def hear(self, turn: Sample) -> Future[Any] | None:
-        self._last = turn = self.encoder.cut(turn)  # a sampler need not know stop strings
-        said = self.encoder.turns.read(self.request.prompt.token_ids + self.sample.token_ids, turn)
+        self._last = turn = self._encoder.cut(turn)  # a sampler need not know stop strings
+        if not self.dialogue:
+            self.sample = turn
+            return None
+        said = self._encoder.turns.read(self._first.prompt.token_ids + self.sample.token_ids, turn)
         self._append(turn.token_ids, turn.logprobs)
-        self.episode.messages.append(said.message)
+        self.dialogue.episode.messages.append(said.message)
         self.sample.truncated = turn.truncated
         self._replies = None if turn.truncated else self.dialogue.answer(said.message, said.malformed)
         if not self._replies:
@@ -92,14 +119,15 @@ class _Player:
         return self._replies
 
     def next_request(self) -> Request | None:
-        assert self._replies
-        replies = [self._shortened(reply) for reply in self._replies.result()]
-        self.episode.messages += replies
+        assert self.dialogue and self._replies
+        episode = self.dialogue.episode
+        replies = [self._shortened(self.dialogue, reply) for reply in self._replies.result()]
+        episode.messages += replies
         if replies and not self.dialogue.is_over:
-            self.episode.out_of_turns = self.episode.turns == self.dialogue.rules.max_turns
-            if not self.episode.out_of_turns and self._bridged(replies):
+            episode.out_of_turns = episode.turns == self.dialogue.rules.max_turns
+            if not episode.out_of_turns and self._add_replies(replies):
                 # A sampler starts each request's noise afresh, so each turn needs a seed of its own.
-                (seed,) = completion_seeds(self._seed, self.episode.turns, count=1)
+                (seed,) = completion_seeds(self._first.seed, episode.turns, count=1)
                 history = tuple(self.sample.token_ids)
                 self.request = replace(self.request, seed=seed, budget=self._limit - len(history), history=history)
                 return self.request
@@ -112,23 +140,28 @@ class _Player:
         return self._closing
 
     def completion(self) -> Completion:
-        problem, sample = self.dialogue.problem, self.sample
-        prefill = self.encoder.last_prefill(problem, self.request.prompt, sample)
-        text, environment = self.encoder.decode(self._last), self.dialogue.environment
-        return Completion(problem, text, sample.token_ids, sample.truncated, prefill, self.episode, environment)
+        return Completion(
+            problem=self.problem,
+            text=self._encoder.decode(self._last),
+            token_ids=self.sample.token_ids,
+            truncated=self.sample.truncated,
+            prefill=self._encoder.last_prefill(self.problem, self._first.prompt, self.sample),
+            episode=self.sample.episode,
+            environment=self.dialogue.environment if self.dialogue else None,
+        )
 
-    def _bridged(self, replies: list[Message]) -> bool:
-        """Add the replies' tokens, if they leave the model room to answer."""
-        bridge = self.encoder.turns.bridge(self.dialogue.problem, self._last, replies)
+    def _add_replies(self, replies: list[Message]) -> bool:
+        """Add the replies' tokens if they leave the model room to answer, and say whether they do."""
+        bridge = self._encoder.turns.bridge(self.problem, self._last, replies)
         self.sample.truncated = len(self.sample.token_ids) + len(bridge) >= self._limit
         if not self.sample.truncated:
             self._append(bridge)
         return not self.sample.truncated
 
-    def _shortened(self, reply: Message) -> Message:
-        most = self.dialogue.rules.max_result_tokens or max(self._budget // 2, 1)
-        content = self.encoder.turns.shortened(reply["content"], most)
-        self.episode.cut_results += content != reply["content"]
+    def _shortened(self, dialogue: Dialogue, reply: Message) -> Message:
+        most = dialogue.rules.max_result_tokens or max(self._first.budget // 2, 1)
+        content = self._encoder.turns.shortened(reply["content"], most)
+        dialogue.episode.cut_results += content != reply["content"]
         return reply | {"content": content}
 
     def _append(self, token_ids: Sequence[int], logprobs: Sequence[float] | None = None) -> None:

@@ -1,57 +1,60 @@
-"""Sampling the next rollout while this one trains.
-
-The update gets the second thread. Sampling and scoring keep the main one, where signals and time limits work.
-"""
+"""Running the update beside the sampling of the next rollout."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from typing import Self
 
 import torch
 
-from rlreason.runtime.distributed import all_have_failed
+from rlreason.rollout import Rollout
+from rlreason.runtime.distributed import all_have_failed, gather
 
 Figures = dict[str, float]
 
 
-class Overlap:
-    """A collector's `Beside`. While it runs, only the update calls collectives, so that none can pair up wrongly."""
+class Update:
+    """Runs and times one update: at once or, inside `with`, on a thread of its own, which the block's end waits for.
 
-    def __init__(self, update: Callable[[], Figures], device: torch.device) -> None:
-        self._update, self._device = update, device
-        self.figures: Figures | None = None  # once the update has succeeded beside other work
-        self.has_failed = self._has_failed_everywhere = False
-        self.seconds = 0.0  # that the update took
+    While that thread runs, only it may call collectives, so that none can pair up wrongly.
+    """
 
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        """What it returns raises the failures that all ranks can hear of. Others may be stuck in a failed update."""
-        outcome: Future[None] = Future()
-        with ThreadPoolExecutor(1, "rlreason-update") as pool:
-            updating = pool.submit(self._run_beside)
-            try:
-                work()
-                outcome.set_result(None)
-            except Exception as error:
-                outcome.set_exception(error)
-            sampled = time.perf_counter()
-        if self._has_failed_everywhere:
-            outcome = updating  # type: ignore[assignment]
+    def __init__(self, device: torch.device) -> None:
+        self.figures: Figures = {}  # the update's, once it has ended
+        self._device = device
+        self._thread: ThreadPoolExecutor | None = None
+        self._has_failed_everywhere = False
+
+    def start(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
+        if self._thread:
+            self._running: Future[None] = self._thread.submit(self._run_on_thread, update, rollout)
         else:
-            self.figures = updating.result() | {"time/wait_for_update": time.perf_counter() - sampled}
-        return outcome.result
+            self._run(update, rollout)
 
-    def _run_beside(self) -> Figures:
+    def __enter__(self) -> Self:
+        self._thread = ThreadPoolExecutor(1, "rlreason-update")
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        assert self._thread
+        sampled = time.perf_counter()
+        self._thread.shutdown()
+        if failure:
+            return
+        if self._has_failed_everywhere:  # otherwise another rank may be stuck in its update
+            gather(self._running.result)
+        self._running.result()
+        self.figures["time/wait_for_update"] = time.perf_counter() - sampled
+
+    def _run_on_thread(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
         try:
-            return self.run_alone()
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():  # a thread's own
+                self._run(update, rollout)
         except Exception:
-            self.has_failed = True
             self._has_failed_everywhere = all_have_failed()  # at once, as the ranks may sample for minutes more
             raise
 
-    def run_alone(self) -> Figures:
+    def _run(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
         started = time.perf_counter()
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():  # a thread's own
-            figures = self._update()
-        self.seconds = time.perf_counter() - started
-        return figures
+        self.figures = update(rollout) | {"time/update": time.perf_counter() - started}

@@ -6,67 +6,92 @@ Problems may hold code and images, so they are not stored. They are taken from t
 import json
 import zlib
 from collections.abc import Hashable
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any
 
-from rlreason.collect.collector import Collected, Collector
-from rlreason.collect.flat import Decode, FlatGroup, Heading
+from rlreason.collect.collector import Collector
+from rlreason.collect.shares import Heading
 from rlreason.data.batch import TrainingBatch
-from rlreason.data.curriculum import places_of
+from rlreason.data.curriculum import Draw, places_of
 from rlreason.data.module import ProblemData, problems_again
-from rlreason.problem import Episode, Judgement, Problem, Verdict
-from rlreason.rollout import Group, Outline, Prompt
+from rlreason.problem import Episode, Judgement, Verdict
+from rlreason.rollout import Group, Outline, Prompt, Rewards
 
 Stored = dict[str, Any]
 
 
+@dataclass(kw_only=True)
+class Collected:
+    """A step's scored groups, before they have advantages."""
+
+    batch: TrainingBatch
+    draws: list[Draw]  # all that was sampled for the step, with the groups that resampling discarded
+    groups: list[Group]
+    greedy: list[Group]  # one completion of each group's problem, if the estimator needs it
+    rewards: Rewards
+    metrics: dict[str, float]
+    drawn_at: int  # the step of the weights that drew them
+
+
 def store(pending: Collected, settings: dict[str, Any]) -> Stored:
-    """`settings` are those under which alone the rollout can be trained on."""
-    draws = pending.batch.scored
-    problems = [problem for drawn, _ in draws for problem in drawn]
+    """Return the rollout for a checkpoint, with checksums of the `settings` under which alone it can be trained on."""
+    problems = [problem for drawn, _ in pending.draws for problem in drawn]
     numbers = {id(problem): number for number, problem in enumerate(problems)}
-    groups = cast(list[FlatGroup], [*pending.groups, *pending.greedy])
+    groups = [*pending.groups, *pending.greedy]
     record = {
         "settings": {name: _checksum(value) for name, value in settings.items()},
         "drawn_at": pending.drawn_at,
         "metrics": pending.metrics,
-        "places": [places_of(drawn) for drawn, _ in draws],
-        "checksum": _checksum([[p.messages, p.answer] for p in problems]),
+        "places": [places_of(drawn) for drawn, _ in pending.draws],
+        "checksum": _checksum([[problem.messages, problem.answer] for problem in problems]),
         "groups": [{"problem": numbers[id(group.problem)], **_group_record(group)} for group in groups],
     }
     return {
         "step": pending.batch.step,
         "record": json.dumps(record, default=str),
         "tokens": [group.tokens.clone() for group in groups],  # a view would store the discarded groups too
-        "draws": [{"values": rewards.values, "lengths": rewards.lengths} for _, rewards in draws],
+        "draws": [{"values": rewards.values, "lengths": rewards.lengths} for _, rewards in pending.draws],
     }
 
 
 def restore(
     stored: Stored, settings: dict[str, Any], batch: TrainingBatch, data: ProblemData, collector: Collector
 ) -> Collected | str:
-    """The rollout, which fills `batch`; or else the name of what has changed since it was stored."""
+    """Return the stored rollout, or else the name of what has changed since it was stored."""
     record = json.loads(stored["record"])
-    if changed := [name for name, value in settings.items() if record["settings"].get(name) != _checksum(value)]:
+    changed = [name for name, value in settings.items() if record["settings"].get(name) != _checksum(value)]
+    if changed:
         return " and ".join(changed)
     draws = [problems_again(data, batch, attempt, places) for attempt, places in enumerate(record["places"])]
     problems = [problem for drawn in draws for problem in drawn]
-    if record["checksum"] != _checksum([[p.messages, p.answer] for p in problems]):
+    if record["checksum"] != _checksum([[problem.messages, problem.answer] for problem in problems]):
         return "the training data"
-    groups = [
-        _group(group, problems[group["problem"]], tokens.clone(), collector.encoder.decode)  # the file may be pruned
+
+    # The tensors are copied because they are mapped from the checkpoint, which may be pruned.
+    decode = collector.policy.encoder.decode
+    all_groups = [
+        _heading(group).group(problems[group["problem"]], tokens.clone(), decode)
         for group, tokens in zip(record["groups"], stored["tokens"], strict=True)
     ]
-    groups, greedy = groups[: len(draws[0])], groups[len(draws[0]) :]
-    rewards = collector.rewards(groups)
-    batch.problems = draws[0]
-    for drawn, tensors in zip(draws, stored["draws"], strict=True):
-        batch.scored.append((drawn, replace(rewards, **{name: each.clone() for name, each in tensors.items()})))
-    return Collected(batch, groups, collector.rewards(groups, greedy), greedy, record["metrics"], record["drawn_at"])
+    groups = all_groups[: len(draws[0])]
+    greedy = all_groups[len(draws[0]) :]
+    like = collector.rewards(groups)
+    drawn_rewards = [
+        replace(like, values=each["values"].clone(), lengths=each["lengths"].clone()) for each in stored["draws"]
+    ]
+    return Collected(
+        batch=batch.with_problems(draws[0]),
+        draws=list(zip(draws, drawn_rewards, strict=True)),
+        groups=groups,
+        greedy=greedy,
+        rewards=collector.rewards(groups, greedy),
+        metrics=record["metrics"],
+        drawn_at=record["drawn_at"],
+    )
 
 
 def _checksum(value: Any) -> int:
-    """Of its plain parts. An object's spelling may hold its address, which no other process shares."""
+    """Sum the value's plain parts. An object's spelling may hold its address, which no other process shares."""
     return zlib.crc32(json.dumps(value, skipkeys=True, default=lambda _: None).encode())
 
 
@@ -87,7 +112,7 @@ def _group_record(group: Group) -> dict[str, Any]:
     }
 
 
-def _group(record: dict[str, Any], problem: Problem, tokens: Any, decode: Decode) -> Group:
+def _heading(record: dict[str, Any]) -> Heading:
     outlines = [Outline(**o | {"episode": o["episode"] and Episode(**o["episode"])}) for o in record["outlines"]]
     judgements = [Judgement(**j | {"verdict": j["verdict"] and Verdict(*j["verdict"])}) for j in record["judgements"]]
-    return FlatGroup.of(problem, Heading(Prompt(**record["prompt"]), outlines, judgements), tokens, decode)
+    return Heading(Prompt(**record["prompt"]), outlines, judgements)

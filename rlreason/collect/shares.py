@@ -1,18 +1,50 @@
 """Dealing a step's problems out to the ranks, and bringing the ranks' groups together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlreason.collect.flat import Decode, FlatGroup, Heading
-from rlreason.problem import Problem, message_text
-from rlreason.rollout import Group
+from rlreason.problem import Judgement, Problem, message_text
+from rlreason.rollout import Group, Outline, Prompt, Sample
 from rlreason.runtime.distributed import gather, gather_rows
+from rlreason.sampling import SamplingSettings
+
+
+class Share(NamedTuple):
+    """What one rank is to sample."""
+
+    problems: Sequence[Problem]  # of all the ranks
+    places: list[list[int]]  # each rank's among those
+    seeds: list[list[int]]  # of this rank's completions
+    settings: SamplingSettings
+    step: int  # which rewards are told
+
+
+class Heading(NamedTuple):
+    """All of a group but its problem, which every rank has, and its tokens."""
+
+    prompt: Prompt  # without its images, which are the problem's
+    outlines: list[Outline]
+    judgements: list[Judgement]
+
+    def group(self, problem: Problem, tokens: Tensor, decode: Callable[[Sample], str]) -> Group:
+        prompt = replace(self.prompt, images=problem.images)
+        return Group(problem, prompt, self.outlines, self.judgements, tokens, decode)
+
+
+class Scored(NamedTuple):
+    """One rank's groups, in the form in which they are sent to the others."""
+
+    headings: list[Heading]
+    tokens: Tensor
+    times: dict[str, float]
 
 
 def deal(problems: Sequence[Problem], ranks: int) -> list[list[int]]:
-    """Each rank's places among the problems. All get the same mixture of data sets, tasks and prompt lengths.
+    """Return each rank's places among the problems. All get the same mix of data sets, tasks and prompt lengths.
 
     These are what is known beforehand of a problem's cost. Past lengths are not used: they would be state to save.
     """
@@ -28,21 +60,13 @@ def _kind(problem: Problem) -> tuple[str, str, int, int]:
     return problem.source, task, len(problem.images), sum(len(message_text(turn)) for turn in problem.messages)
 
 
-def exchange(
-    problems: Sequence[Problem],
-    shares: list[list[int]],
-    headings: list[Heading],
-    tokens: Tensor,
-    decode: Decode,
-    device: torch.device,
-) -> list[Group]:
-    """From this rank's headings and tokens to all the ranks' groups, in the order of the problems."""
-    all_headings = gather(lambda: headings)
-    sizes = [[heading.size for heading in own] for own in all_headings]
-    all_tokens = gather_rows(tokens, list(map(sum, sizes)), device)
-    groups = {
-        index: FlatGroup.of(problems[index], heading, part, decode)
-        for share, own, flat, parts in zip(shares, all_headings, all_tokens, sizes, strict=True)
-        for index, heading, part in zip(share, own, flat.split(parts), strict=True)
-    }
-    return [groups[index] for index in range(len(problems))]
+def exchange(share: Share, scored: Scored, decode: Callable[[Sample], str], device: torch.device) -> list[Group]:
+    """Send this rank's groups to the others, and return all of them in the order of the problems."""
+    all_headings = gather(lambda: scored.headings)
+    all_sizes = [[sum(each.size for each in heading.outlines) for heading in own] for own in all_headings]
+    all_tokens = gather_rows(scored.tokens, list(map(sum, all_sizes)), device)
+    groups = {}
+    for places, headings, tokens, sizes in zip(share.places, all_headings, all_tokens, all_sizes, strict=True):
+        for place, heading, own_tokens in zip(places, headings, tokens.split(sizes), strict=True):
+            groups[place] = heading.group(share.problems[place], own_tokens, decode)
+    return [groups[place] for place in range(len(share.problems))]

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from rlreason.data.batch import TrainingBatch
 from rlreason.errors import RLReasonError, require
 from rlreason.problem import Problem
 from rlreason.rollout import Rewards
 from rlreason.runtime.distributed import gather
 
 Place = tuple[int, int]  # a source's number in `data.train`, and a problem's number in that source
+Draw = tuple[list[Problem], Rewards]  # problems that were sampled together, and what their completions earned
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,10 @@ def check_ranks_agree(problems: Sequence[Problem]) -> None:
         )
 
 
-def show(curriculum: Curriculum, batch: TrainingBatch) -> dict[str, float]:
+def show(curriculum: Curriculum, draws: Sequence[Draw]) -> dict[str, float]:
     """Let the curriculum observe all the draws of a step as one. Returns its figures."""
-    places = [place for problems, _ in batch.scored for place in places_of(problems)]
-    parts = [rewards for _, rewards in batch.scored]
+    places = [place for problems, _ in draws for place in places_of(problems)]
+    parts = [rewards for _, rewards in draws]
     joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("values", "lengths")}
     curriculum.observe(places, replace(parts[0], values=joined["values"], lengths=joined["lengths"]))
     return curriculum.metrics()

@@ -9,8 +9,18 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 
-from rlreason.data.batch import TrainingBatch, batch_at
-from rlreason.data.curriculum import Curriculum, Place, ProblemPool, chosen_problems, problems_in, restore, show, stored
+from rlreason.data.batch import TrainingBatch
+from rlreason.data.curriculum import (
+    Curriculum,
+    Draw,
+    Place,
+    ProblemPool,
+    chosen_problems,
+    problems_in,
+    restore,
+    show,
+    stored,
+)
 from rlreason.data.read.columns import Columns
 from rlreason.data.sequences import concatenate, interleave, select
 from rlreason.data.sources import SOURCE_KEYS, Source, load_sources
@@ -115,7 +125,6 @@ class ProblemData(LightningDataModule):
         )
         self._train_sources: list[Source] = []
         self._val_sources: dict[str, list[Source]] = {}
-        self._settle: Callable[[TrainingBatch], TrainingBatch] | None = None  # set by the module
         self._shift = 0  # of every position, after steps that took another number of prompts
 
     @property
@@ -251,21 +260,14 @@ class ProblemData(LightningDataModule):
     def val_dataloader(self) -> Iterable[ValidationBatch]:
         return _ValidationBatches(self.val_sets) if self._val_sources else []  # to Lightning, a list of no loaders
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        """Problems stay on the host. Lightning may have started the loader before a checkpoint set the step."""
-        if not isinstance(batch, TrainingBatch):
-            return batch
-        batch = batch_at(batch, global_seed(), self._step)
-        return self._settle(batch) if self._settle else batch
-
     @property
     def _step(self) -> int:
         return self.trainer.global_step if self.trainer else 0
 
 
-def observe(data: ProblemData, batch: TrainingBatch) -> dict[str, float]:
+def observe(data: ProblemData, draws: Sequence[Draw]) -> dict[str, float]:
     """Show a finished step to the curriculum, if there is one. Returns its figures."""
-    return show(data.curriculum, batch) if data.curriculum else {}
+    return show(data.curriculum, draws) if data.curriculum else {}
 
 
 def problems_again(data: ProblemData, batch: TrainingBatch, attempt: int, places: list[Place]) -> list[Problem]:

@@ -12,24 +12,22 @@ from rlreason.learn.objective import Clipped, Losses, Objective
 
 class Criterion:
     def __init__(self, objective: Objective, loss: PolicyLoss) -> None:
-        self.objective, self.name = objective, type(objective).__name__
-        self.loss = replace(loss, **objective.loss_settings) if objective.loss_settings else loss
-        if isinstance(objective, Clipped):
-            objective._loss = self.loss
-        self.is_loss_overridden = type(loss).per_token is not PolicyLoss.per_token
+        self.objective = objective
+        self.name = type(objective).__name__
+        self.loss = replace(loss, **objective.loss_settings)
         self.needs_reference = bool(objective.needs_reference or self.loss.kl_weight)
         self.needs_entropy = bool(objective.needs_entropy or self.loss.entropy_weight)
         regularised = bool(self.loss.kl_weight or self.loss.entropy_weight)
-        self.needs_zero_advantages = objective.needs_zero_advantages or regularised or self.is_loss_overridden
+        self.needs_zero_advantages = objective.needs_zero_advantages or regularised
         self.prepares = type(objective).prepare is not Objective.prepare
         # Logged even by a step that runs no completion.
-        self.usual_figures = ["clip_share"] * isinstance(objective, Clipped) + ["kl"] * bool(self.loss.kl_weight)
+        self.usual_figures = ["clip_share"] if isinstance(objective, Clipped) else []
+        if self.loss.kl_weight:
+            self.usual_figures.append("kl")
 
     def per_token(self, scores: TokenScores, advantages: Tensor) -> Losses:
-        """The `[N, T]` loss, and the figures by the names under which they are logged."""
-        if self.is_loss_overridden:
-            losses, figures = self.loss.per_token(scores, advantages)
-            return losses, _named(figures, "clip_share", "kl")
+        """Return the `[N, T]` loss, and the figures by the names under which they are logged."""
+        scores = replace(scores, settings=self.loss)
         given = scores if self.needs_entropy else replace(scores, entropy=None)
         try:
             found = self.objective.per_token(given, advantages)
@@ -38,7 +36,9 @@ class Criterion:
                 error.add_note(f"{self.name} finds a score None unless it declares it, as by needs_reference = True.")
             raise
         losses, figures = self._checked(found, *scores.mask.shape)
-        return with_shared_terms(self.loss, scores, losses.where(scores.mask, 0), _named(figures, "clip_share"))
+        # The prefix keeps an objective's figures from replacing the run's own metrics.
+        named = {name if name == "clip_share" else f"objective/{name}": figure for name, figure in figures.items()}
+        return with_shared_terms(scores, losses.where(scores.mask, 0), named)
 
     def _checked(self, found: Losses, rows: int, tokens: int) -> Losses:
         name = f"{self.name}.per_token"
@@ -56,8 +56,3 @@ class Criterion:
                 f"The figure '{key}' of {name} must be an [N, T] or [N] tensor. The step takes its mean.",
             )
         return found
-
-
-def _named(figures: dict[str, Tensor], *unchanged: str) -> dict[str, Tensor]:
-    """With a prefix, so that none can replace one of the run's own metrics."""
-    return {name if name in unchanged else f"objective/{name}": figure for name, figure in figures.items()}

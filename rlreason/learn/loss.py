@@ -1,34 +1,13 @@
 """The settings of the loss, and the terms that all objectives share. DAPO, Dr. GRPO and GSPO are such settings."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from torch import Tensor
 
 from rlreason.errors import require
-from rlreason.functional import clipped_surrogate, importance_weights, kl_penalty
+from rlreason.functional import importance_weights, kl_penalty
 from rlreason.functional.policy_loss import Aggregation, KLEstimator, bounded_log_ratio
-
-
-@dataclass
-class TokenScores:
-    """For `N` completions padded to `T` tokens. Scores are `[N, T]`, and 0 beyond a completion's end."""
-
-    mask: Tensor  # true on real tokens
-    current: Tensor  # log-probabilities under the weights being trained
-    entropy: Tensor | None
-    old: Tensor  # under the weights at the start of the step, by the trainer's arithmetic
-    sampler: Tensor  # under the weights that sampled, by the sampler's arithmetic; without a lag, the same weights
-    reference: Tensor | None
-    teacher: Tensor | None = None
-    prompt_state: Tensor | None = None  # [N, width], the mean of the prompt's last hidden states, with gradient
-    prepared: dict[str, Tensor] = field(default_factory=dict)  # these completions' part of the objective's `prepare`
-    lag: int = 0  # the steps by which the sampler's weights were behind
-
-    @property
-    def log_ratio(self) -> Tensor:
-        """`current - old`, bounded so that its exponential is finite."""
-        return bounded_log_ratio(self.current, self.old, self.mask)
 
 
 @dataclass(frozen=True)
@@ -61,6 +40,10 @@ class PolicyLoss:
     mask_truncated: bool = False
 
     def __post_init__(self) -> None:
+        require(
+            not hasattr(self, "per_token"),
+            f"{type(self).__name__}.per_token would never be called. Define it in a subclass of Objective instead.",
+        )
         for name in ("clip_low", "clip_high", "kl_weight", "entropy_weight"):
             require(getattr(self, name) >= 0, f"model.loss.{name} must be 0 or more, not {getattr(self, name)}.")
         for name in ("dual_clip", "importance_cap"):
@@ -73,22 +56,34 @@ class PolicyLoss:
         for name, known in choices.items():
             require(getattr(self, name) in known, f"model.loss.{name} must be one of {', '.join(known)}.")
 
-    def per_token(self, scores: TokenScores, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The `[N, T]` loss for `[N]` advantages, and `[N, T]` figures to log."""
-        losses, clipped = clipped_losses(self, scores, advantages)
-        return with_shared_terms(self, scores, losses, {"clip_share": clipped})
 
+@dataclass
+class TokenScores:
+    """For `N` completions padded to `T` tokens. Scores are `[N, T]`, and 0 beyond a completion's end."""
 
-def clipped_losses(loss: PolicyLoss, scores: Any, advantages: Tensor) -> tuple[Tensor, Tensor]:
-    """`clipped_surrogate` with these settings, for `TokenScores` or `StepScores`."""
-    bounds = loss.clip_low, loss.clip_high, loss.dual_clip
-    return clipped_surrogate(scores.current, scores.old, advantages, scores.mask, *bounds, loss.ratio == "sequence")
+    mask: Tensor  # true on real tokens
+    current: Tensor  # log-probabilities under the weights being trained
+    entropy: Tensor | None
+    old: Tensor  # under the weights at the start of the step, by the trainer's arithmetic
+    sampler: Tensor  # under the weights that sampled, by the sampler's arithmetic; without a lag, the same weights
+    reference: Tensor | None
+    teacher: Tensor | None = None
+    prompt_state: Tensor | None = None  # [N, width], the mean of the prompt's last hidden states, with gradient
+    prepared: dict[str, Tensor] = field(default_factory=dict)  # these completions' part of the objective's `prepare`
+    lag: int = 0  # the steps by which the sampler's weights were behind
+    settings: PolicyLoss = PolicyLoss()  # the run's
+
+    @property
+    def log_ratio(self) -> Tensor:
+        """`current - old`, bounded so that its exponential is finite."""
+        return bounded_log_ratio(self.current, self.old, self.mask)
 
 
 def with_shared_terms(
-    loss: PolicyLoss, scores: TokenScores, losses: Tensor, figures: dict[str, Tensor]
+    scores: TokenScores, losses: Tensor, figures: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """An objective's losses and figures, with the importance weights, the KL penalty and the entropy bonus."""
+    """Apply the importance weights to an objective's losses, and add the KL penalty and the entropy bonus."""
+    loss = scores.settings
     cap = loss.importance_cap
     weights = importance_weights(scores.old, scores.sampler, scores.mask, cap) if cap else 1
     losses = losses * weights
@@ -96,7 +91,8 @@ def with_shared_terms(
         assert scores.reference is not None
         kl = kl_penalty(scores.current, scores.old, scores.reference, scores.mask, loss.kl_estimator)
         kl = kl * weights if scores.lag else kl  # it too is estimated from the drawn tokens
-        losses, figures = losses + loss.kl_weight * kl, figures | {"kl": kl}
+        losses = losses + loss.kl_weight * kl
+        figures = figures | {"kl": kl}
     if loss.entropy_weight:
         assert scores.entropy is not None
         losses = losses - loss.entropy_weight * scores.entropy

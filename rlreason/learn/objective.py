@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlreason.learn.loss import PolicyLoss, TokenScores, clipped_losses
+from rlreason.functional import clipped_surrogate
+from rlreason.learn.loss import TokenScores
 from rlreason.learn.step_scores import StepScores
 
 Losses = tuple[Tensor, dict[str, Tensor]]
@@ -62,7 +63,6 @@ class Clipped(Objective):
     """
 
     needs_zero_advantages = False
-    _loss = PolicyLoss()  # the run's
 
     def per_token(self, scores: TokenScores, advantages: Tensor) -> Losses:
         losses, clipped = self.clip(scores, advantages)
@@ -70,4 +70,6 @@ class Clipped(Objective):
 
     def clip(self, scores: TokenScores | StepScores, advantages: Tensor) -> tuple[Tensor, Tensor]:
         """The loss for `[N]` or `[N, T]` advantages, and whether each token was clipped; both `[N, T]`."""
-        return clipped_losses(self._loss, scores, advantages)
+        loss = scores.settings
+        bounds = loss.clip_low, loss.clip_high, loss.dual_clip
+        return clipped_surrogate(scores.current, scores.old, advantages, scores.mask, *bounds, loss.ratio == "sequence")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlreason.errors import require
+from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.minibatches import MicroBatch, MiniBatch, share_out
 from rlreason.learn.scores import Passes
 from rlreason.rollout import completion_lengths
@@ -24,8 +25,12 @@ class StepScores:
     mask: Tensor
     is_on_policy: bool  # the present weights drew the samples, so `sampler` is `current` but for rounding
     generator: torch.Generator  # seeded by the run's seed, the step and the update
+    settings: PolicyLoss  # the run's
 
-    def __init__(self, passes: Passes, minibatch: MiniBatch, is_on_policy: bool, seed: str) -> None:
+    def __init__(
+        self, passes: Passes, minibatch: MiniBatch, is_on_policy: bool, seed: str, settings: PolicyLoss
+    ) -> None:
+        self.settings = settings
         self._passes = passes
         self._minibatch = minibatch
         self._places = minibatch.counted.flatten().cumsum(0).view_as(minibatch.counted) - 1

@@ -1,9 +1,10 @@
-"""From a rollout to gradients. How the work is cut into micro-batches and ranks never changes the result."""
+"""From a rollout to new weights. How the work is cut into micro-batches and ranks never changes the result."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from rlreason.learn.cut import Cut
 from rlreason.learn.figures import Totals
 from rlreason.learn.minibatches import MicroBatch, MiniBatch, share_out
 from rlreason.learn.network import OwnWeights
+from rlreason.learn.optimizer import Optimizer
 from rlreason.learn.scores import Passes
 from rlreason.learn.step_scores import StepScores
 from rlreason.policy.model import Policy
@@ -24,29 +26,58 @@ from rlreason.runtime.distributed import summed, world_size
 from rlreason.sampling import SamplingSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Learner:
+    """Trains the policy on rollouts. `update` and then `finish` make one step."""
+
     policy: Policy
     reference: Policy | None
     teacher: Policy | None
     advantage: AdvantageCallback
     criterion: Criterion
     own_weights: OwnWeights
+    optimizer: Optimizer
     sampling: SamplingSettings
     cut: Cut
+    minibatches_per_rollout: int
+    passes_per_rollout: int
     max_logprob_gap: float
-    seed: tuple[int, int]  # the run's, and the step
+    seed: int
 
-    def minibatches(self, rollout: Rollout, count: int) -> list[MiniBatch]:
+    def update(self, rollout: Rollout) -> dict[str, float]:
+        """Compute each mini-batch's gradient, and step after all but the last. Return their figures, averaged."""
+        rate = self.optimizer.set_rate()
+        minibatches = self._minibatches(rollout, self.minibatches_per_rollout) * self.passes_per_rollout
+        figures = []
+        for number, minibatch in enumerate(minibatches, start=1):
+            if number > 1:
+                self.optimizer.step()
+            losses = self._gradient(rollout, minibatch, number)
+            figures.append(losses | {"grad_norm": self.optimizer.clip()})
+        names = dict.fromkeys(name for step in figures for name in step)
+        return {"learning_rate": rate} | {name: fmean(f[name] for f in figures if name in f) for name in names}
+
+    def finish(self) -> None:
+        """Take the last optimiser step. It is apart so that a failure in sampling ahead can leave the weights whole."""
+        self.optimizer.last_step()
+
+    def gradient(self, rollout: Rollout) -> list[Tensor]:
+        """Return the unclipped gradient of the whole rollout, and change nothing."""
+        self._gradient(rollout, self._minibatches(rollout, 1)[0], update=1)
+        gradient = [weight.grad for weight in self.policy.trainable().values() if weight.grad is not None]
+        self.optimizer.zero_grad()
+        return gradient
+
+    def _minibatches(self, rollout: Rollout, count: int) -> list[MiniBatch]:
         """Cut the rollout by groups, and score what must be scored before the weights move."""
         usable = ~rollout.truncated if self.criterion.loss.mask_truncated else torch.ones_like(rollout.truncated)
         if not usable.any():
             warnings.warn(
                 "All of a step's completions were cut off and masked. Raise model.max_new_tokens.", stacklevel=1
             )
-        return self.cut.run(partial(self._minibatches, rollout, usable, count), self.policy, rollout.groups)
+        return self.cut.run(partial(self._scored_minibatches, rollout, usable, count), self.policy, rollout.groups)
 
-    def _minibatches(self, rollout: Rollout, usable: Tensor, count: int) -> list[MiniBatch]:
+    def _scored_minibatches(self, rollout: Rollout, usable: Tensor, count: int) -> list[MiniBatch]:
         criterion = self.criterion
         passes = self._passes(rollout.groups)
         minibatches: list[MiniBatch] = []
@@ -65,13 +96,8 @@ class Learner:
             minibatches.append(minibatch)
         return minibatches
 
-    def accumulate(
-        self, rollout: Rollout, minibatch: MiniBatch, backward: Callable[[Tensor, bool], None], update: int = 1
-    ) -> dict[str, float]:
-        """Leave the gradient of the rollout's `update`-th optimiser step on the weights, and return its figures.
-
-        `backward` is told which loss is this rank's last.
-        """
+    def _gradient(self, rollout: Rollout, minibatch: MiniBatch, update: int) -> dict[str, float]:
+        """Leave the gradient of the rollout's `update`-th optimiser step on the weights, and return its figures."""
 
         def attempt() -> dict[str, float]:
             self.policy.zero_grad()  # an attempt that ran out of memory has left part of a gradient
@@ -79,18 +105,21 @@ class Learner:
                 minibatch.old.clear()  # and part of these
             minibatch.cut(self.policy, rollout.groups, self.cut.micro_batch_tokens)
             with self.own_weights.learning(), self.policy.updating():
-                return self._accumulate(rollout, minibatch, backward, update)
+                return self._accumulate(rollout, minibatch, update)
 
         return self.cut.run(attempt, self.policy, rollout.groups, with_gradient=True)
 
-    def _accumulate(
-        self, rollout: Rollout, minibatch: MiniBatch, backward: Callable[[Tensor, bool], None], update: int
-    ) -> dict[str, float]:
-        """A group loss `L` depends on the weights only through the `[P, G]` mean log-probabilities `s`. With
-        `c = dL/ds` taken on that small tensor, adding `sum(c * s)` in each micro-batch gives the exact gradient.
+    def _accumulate(self, rollout: Rollout, minibatch: MiniBatch, update: int) -> dict[str, float]:
+        """Run the forward and backward pass of each of this rank's micro-batches.
+
+        A group loss `L` depends on the weights only through the `[P, G]` mean log-probabilities `s`. With `c = dL/ds`
+        taken on that small tensor, adding `sum(c * s)` in each micro-batch gives the exact gradient.
         """
-        device, passes, criterion = self.policy.device, self._passes(rollout.groups), self.criterion
-        lengths, rewards = rollout.lengths * minibatch.counted, rollout.rewards.among(minibatch.counted)
+        device = self.policy.device
+        criterion = self.criterion
+        passes = self._passes(rollout.groups)
+        lengths = rollout.lengths * minibatch.counted
+        rewards = rollout.rewards.among(minibatch.counted)
         weights = aggregation_weights(lengths, criterion.loss.aggregation, self.sampling.max_new_tokens)
         advantages = (rollout.advantages * self.advantage.uses_policy_loss).float()
         prepared = self._prepared(passes, minibatch, advantages, update, rollout.lag)
@@ -100,10 +129,11 @@ class Learner:
         totals = Totals(["loss", "gap", "tokens", *criterion.usual_figures], device)
 
         for batch in minibatch.micro_batches:
-            rows, scores = batch.rows, passes.with_gradient(batch, minibatch)
+            rows = batch.rows
+            scores = passes.with_gradient(batch, minibatch)
             loss = 0 * scores.current.sum()
             if batch.pieces:
-                scores.prepared, scores.lag = prepared(batch, scores.mask), rollout.lag
+                scores = replace(scores, prepared=prepared(batch, scores.mask), lag=rollout.lag)
                 token_losses, figures = criterion.per_token(scores, advantages[rows].to(device))
                 loss = token_losses.sum(dim=1).mul(weights[rows].float().to(device)).sum()
                 totals.add({"loss": loss, "gap": (scores.old - scores.sampler).abs(), "tokens": scores.mask})
@@ -115,7 +145,8 @@ class Learner:
                 means[rows] = measured[0][rows]
                 _, slopes = self._group_loss(means, rewards)
                 loss = loss + (slopes[rows].to(own_means) * own_means).sum()
-            backward(loss * world_size(), batch is minibatch.micro_batches[-1])  # DDP and FSDP average over ranks
+            is_last = batch is minibatch.micro_batches[-1]
+            self.optimizer.backward(loss * world_size(), is_last)  # DDP and FSDP average over ranks
 
         sums, of_completions = totals.over_ranks()
         metrics = {"loss": sums.pop("loss"), **self._gap(sums.pop("gap"), sums.pop("tokens"), rollout.lag)}
@@ -127,10 +158,11 @@ class Learner:
     def _prepared(
         self, passes: Passes, minibatch: MiniBatch, advantages: Tensor, update: int, lag: int
     ) -> Callable[[MicroBatch, Tensor], dict[str, Tensor]]:
-        """A function from a micro-batch and its mask to its part of the objective's step-wide statistics."""
+        """Return a function from a micro-batch and its mask to its part of the objective's step-wide statistics."""
         if not (self.criterion.prepares and minibatch.counted.any()):
             return lambda batch, mask: {}
-        step = StepScores(passes, minibatch, update == 1 and not lag, seed=f"{self.seed} {update}")
+        seed = f"{self.seed, self.optimizer.module.global_step} {update}"
+        step = StepScores(passes, minibatch, update == 1 and not lag, seed, self.criterion.loss)
         return partial(step._share, self.criterion.objective.prepare(step, advantages[minibatch.counted]))
 
     def completion_kl(self, groups: Sequence[Group]) -> Tensor:
@@ -165,7 +197,7 @@ class Learner:
         return summed(sums, self.policy.device) if batches else sums
 
     def _group_loss(self, means: Tensor, rewards: Rewards) -> tuple[Tensor, Tensor]:
-        """The loss, and its gradient by the means."""
+        """Return the group loss, and its gradient by the means."""
         means = means.clone().requires_grad_()
         loss = self.advantage.group_loss(means, rewards)
         return loss.detach(), torch.autograd.grad(loss, means)[0]
@@ -179,7 +211,7 @@ class Learner:
         return {f"{self.advantage.group_loss_name}/{name}": value for name, value in metrics.items()}
 
     def _gap(self, total: float, tokens: float, lag: int = 0) -> dict[str, float]:
-        """Without a lag, only rounding may part the sampler from the trainer."""
+        """Return the mean gap between the sampler and the trainer. Without a lag, refuse more than rounding."""
         if tokens and not lag and total / tokens > self.max_logprob_gap:
             raise SamplerError(
                 f"The sampler's log-probabilities differ from the trainer's by {total / tokens:.3g} a token (limit "

@@ -50,6 +50,13 @@ def gather(work: Callable[[], T]) -> list[T]:
     return results
 
 
+def failing_together(work: Callable[[], T]) -> T:
+    """Run `work` on every rank, like `gather`, but keep each result on its own rank."""
+    own: list[T] = []
+    gather(lambda: own.append(work()))
+    return own[0]
+
+
 def gather_rows(rows: Tensor, counts: list[int], device: torch.device) -> Sequence[Tensor]:
     """Each rank's rows, on the CPU. They pass through the device in chunks, so as to take little of its memory."""
     if world_size() == 1:

@@ -31,6 +31,7 @@ def adapt_trainer(trainer: Trainer) -> None:
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # deliberate: see Policy.train
+    warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
     warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # there is no validation set
 
 
