@@ -1,6 +1,7 @@
 """What has been released keeps working. Add to the files under released/; never change or remove what is there."""
 
 import inspect
+import json
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -86,14 +87,16 @@ def test_public_names_arguments_and_flags_are_those_pinned(capsys, tmp_path):
     ],
 )
 def test_a_stored_configuration_may_name_a_class_by_its_released_path(tmp_path, section, key, path):
-    (tmp_path / "config.yaml").write_text(f"{section}:\n  {key}:\n    class_path: {path}\n")
+    arguments = {"url": "http://127.0.0.1:1"} if "Server" in path else {}
+    config = {section: {key: {"class_path": path, "init_args": arguments}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
     stored = CLI([f"--config={tmp_path / 'config.yaml'}"]).config[section][key]
     assert stored.class_path.rpartition(".")[2] == path.rpartition(".")[2]
 
 
-@pytest.mark.parametrize("run", ["full", "sharded-lora"])
+@pytest.mark.parametrize("run", ["full", "sharded-lora", "tools-lag", "flowrl-curriculum-lag"])
 def test_a_run_of_format_1_resumes_exports_and_reports(tmp_path, monkeypatch, run):
-    """Each was stopped after two steps; `expected` holds the third step's samples."""
+    """Each was stopped after two steps, and `expected` holds the third. 1dd66d7 made two, and 4ad4248 the others."""
     monkeypatch.chdir(shutil.copytree(RELEASED / "format-1", tmp_path / "copy"))
     main(["export", run, "before", "--base", "base"])
     main(
