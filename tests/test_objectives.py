@@ -96,7 +96,7 @@ def step_scores(seed=0, **more):
     logprobs = torch.tensor([[-1.0, -2, -4, -3], [-2, -2, -6, -4]])
     scores = {"mask": torch.ones(2, 4).bool(), "sampler": logprobs, "is_on_policy": True}
     scores |= {"current": logprobs, "sampler": None, "is_on_policy": False} if more else {}
-    return SimpleNamespace(**scores, **more, generator=torch.Generator().manual_seed(seed)), torch.tensor([2.0, -2])
+    return SimpleNamespace(settings=PolicyLoss(), **scores, **more, generator=torch.Generator().manual_seed(seed)), torch.tensor([2.0, -2])
 
 
 def test_the_covariance_methods_choose_the_literal_tokens():
