@@ -14,38 +14,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from manual_support import ROOT, SMALL, blocks, examples
+from public_names import HANDED, PUBLIC
 from support import assert_same, fit, read_lines, read_metrics, write_rows
-from test_promises import HANDED, PUBLIC
 
 from rlreason import PolicyLoss, ValidationSampling
 from rlreason.callbacks import Decomposed
 from rlreason.cli import main
 from rlreason.commands.train import CLI
 from rlreason.functional import aggregation_weights
+from rlreason.learn.criterion import Criterion
 from rlreason.learn.loss import TokenScores
+from rlreason.objectives import Clipped
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = [
-    "--model.max_new_tokens=4",
-    "--model.validation.max_new_tokens=4",
-    "--data.val_limit=2",
-    "--data.prompts_per_step=2",
-]
-SMALL += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def examples(stem):
-    """What the page's Python snippets define."""
-    names = {"__name__": "example"}
-    for language, text in blocks(ROOT / f"docs/{stem}.md"):
-        if language == "python":
-            exec(text, names)
-    return names
 
 
 def named_in_first_column(text):
@@ -183,8 +165,8 @@ def test_the_loss_is_the_manuals_equation(aggregation, kl_estimator):
         over = {"token_mean": 20, "sequence_mean": 4 * lengths[i], "sequence_sum": 4, "constant": 4 * limit}
         expected += (-c * advantages[i] * bounded + 0.2 * k - 0.05 * entropy[i, t]) / over[aggregation]
     loss = PolicyLoss(0.1, 0.3, 3, kl_weight=0.2, kl_estimator=kl_estimator, entropy_weight=0.05)
-    scores = TokenScores(mask, pi.log(), entropy * mask, old.log(), sampler.log(), reference.log())
-    by_token, _ = loss.per_token(scores, advantages)
+    scores = TokenScores(mask, pi.log().requires_grad_(), entropy * mask, old.log(), sampler.log(), reference.log())
+    by_token, _ = Criterion(Clipped(), loss).per_token(scores, advantages)
     actual = by_token.sum(dim=1).mul(aggregation_weights(lengths, aggregation, limit)).sum()
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
 

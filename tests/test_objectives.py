@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from objective_scenarios import cases, outcome, own_weights
+from pretend_runs import assert_same_training, on_cpu, pretended
 from safetensors.torch import load_file
 from support import Scripted, assert_same, coin, digits, fit, plain_model, plain_scores, read_metrics, write_rows
-from test_pretend_gpu import assert_same_training, on_cpu, pretended
 from transformers import AutoTokenizer
 
 from rlreason import LoRA, PolicyLoss, RLReasonError
@@ -21,8 +21,8 @@ from rlreason.memory.check import plan_of
 from rlreason.memory.estimate import while_training
 from rlreason.objectives import CISPO, DPPO, GPG, SAPO, ClipCov, Distillation, FlowRL, KLCov, Objective, TokenScores
 from rlreason.policy.encoder import PromptEncoder
+from rlreason.policy.fast.passes import Branches, prompt_states
 from rlreason.policy.model import Policy
-from rlreason.policy.passes import Branches, prompt_states
 from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.runtime.checkpoint import read_checkpoint
@@ -96,7 +96,9 @@ def step_scores(seed=0, **more):
     logprobs = torch.tensor([[-1.0, -2, -4, -3], [-2, -2, -6, -4]])
     scores = {"mask": torch.ones(2, 4).bool(), "sampler": logprobs, "is_on_policy": True}
     scores |= {"current": logprobs, "sampler": None, "is_on_policy": False} if more else {}
-    return SimpleNamespace(**scores, **more, generator=torch.Generator().manual_seed(seed)), torch.tensor([2.0, -2])
+    return SimpleNamespace(
+        settings=PolicyLoss(), **scores, **more, generator=torch.Generator().manual_seed(seed)
+    ), torch.tensor([2.0, -2])
 
 
 def test_the_covariance_methods_choose_the_literal_tokens():
@@ -317,7 +319,7 @@ def test_statistics_weights_and_teachers_are_on_the_right_device(tiny, teacher, 
 
 class Likelier(PolicyLoss):
     def per_token(self, scores, advantages):
-        return -scores.current, {"ones": torch.ones_like(scores.old), "twos": 2.0}
+        return -scores.current, {}
 
 
 class LikelierObjective(CISPO):
@@ -332,11 +334,18 @@ class WithLooseWeights(GPG):
 
 def test_a_subclass_sees_completions_without_advantage_and_its_figures_are_logged(tiny, tmp_path):
     tied = {"rewards": [lambda completions: [1.0] * len(completions)]}
-    runs = [fit(tiny(), tmp_path, **tied, **own) for own in ({"loss": Likelier()}, {"objective": LikelierObjective()})]
-    assert_same(runs[0].gradients[0], runs[1].gradients[0])
-    assert [(r.rollouts[0].metrics["objective/ones"], r.rollouts[0].metrics["objective/twos"]) for r in runs] == [
-        (1, 2)
-    ] * 2
+    run = fit(tiny(), tmp_path, **tied, objective=LikelierObjective(), max_grad_norm=None)
+    model = plain_model(tiny())
+    pairs = [(group.prompt, sample) for group in run.rollouts[0].groups for sample in group.samples]
+    logprobs = [plain_scores(model, prompt.token_ids, sample.token_ids)[0] for prompt, sample in pairs]
+    torch.cat(logprobs).mean().neg().backward()
+    assert_same(run.gradients[0], {name: weight.grad for name, weight in model.named_parameters()})
+    assert (run.rollouts[0].metrics["objective/ones"], run.rollouts[0].metrics["objective/twos"]) == (1, 2)
+
+
+def test_a_loss_defined_on_the_settings_is_refused():
+    with pytest.raises(RLReasonError, match=r"Likelier.per_token would never be called.* subclass of Objective"):
+        Likelier()
 
 
 @pytest.mark.parametrize(
@@ -346,7 +355,6 @@ def test_a_subclass_sees_completions_without_advantage_and_its_figures_are_logge
         ({"objective": SAPO(), "loss": PolicyLoss(dual_clip=3)}, "dual_clip sets PPO's clip.* back to null"),
         ({"objective": FlowRL(), "loss": PolicyLoss(aggregation="constant")}, "Set it to sequence_mean"),
         ({"objective": FlowRL(), "loss": PolicyLoss(importance_cap=3)}, "fixes model.loss.importance_cap"),
-        ({"objective": GPG(), "loss": Likelier()}, "Both Likelier.per_token and the objective GPG"),
         ({"objective": GPG(), "advantage": DMPO(policy_loss=False)}, "GPG would do nothing"),
         ({"objective": Distillation("any"), "loss": PolicyLoss(ratio="sequence")}, "fixes model.loss.ratio"),
         ({"objective": WithLooseWeights()}, "WithLooseWeights holds weights that would neither train nor be saved"),
