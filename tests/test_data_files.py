@@ -47,9 +47,6 @@ FORMS = {
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
-    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
-    "named.json": json.dumps({"first": ROWS[0], "second": ROWS[1]}),
-    "pandas.json": json.dumps({name: {"7": ROWS[0][name], "3": ROWS[1][name]} for name in ROWS[0]}),
     "clean.csv": CSV,
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "old-mac.csv": CSV.replace("\n", "\r"),
@@ -71,6 +68,29 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
     assert pairs(str(write(tmp_path / name, FORMS[name]))) == CLEAN
+
+
+DOCUMENTS = {
+    "rows_in_array": {"version": 1, "data": ROWS},
+    "rows_by_name": {"first": ROWS[0], "second": ROWS[1]},
+    "rows_by_column": {name: {"7": ROWS[0][name], "3": ROWS[1][name]} for name in ROWS[0]},
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("function", DOCUMENTS)
+def test_a_json_object_is_read_with_the_setting_that_its_refusal_gives(tmp_path, function, indent):
+    path = write(tmp_path / "a.json", json.dumps(DOCUMENTS[function], indent=indent))
+    with pytest.raises(RLReasonError, match=f"--data.map rlreason.data.maps:NAME.*{function}"):
+        load_problems(path)
+    assert pairs(path, map=f"rlreason.data.maps:{function}") == CLEAN
+
+
+def test_a_json_object_may_be_a_single_row(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps(ROWS[0]))
+    with pytest.raises(RLReasonError, match="builtins:dict"):
+        load_problems(path)
+    assert pairs(path, map="builtins:dict") == CLEAN[:1]
 
 
 def test_answers_keep_their_spelling_and_columns_their_values(tmp_path):
@@ -109,10 +129,8 @@ BROKEN = {
     "plain.jsonl.zst": (JSONL, "cannot be read"),
     "cut.parquet": (parquet(ROWS)[:-9], "cannot be read"),
     "sheet.xlsx": ("PK", "save it as .jsonl"),
-    "long.jsonl": (GOOD + "x" * 2**24, "line 2: a line must have fewer than 16,777,216 characters"),
-    "deep.jsonl": (GOOD + '{"a": ' + "[" * 64 + "]" * 64 + "}", "line 2: values are nested more than 64"),
-    "deeper.json": ("[" * 100_000, "nested more than 64"),
-    "digits.jsonl": ('{"answer": ' + "9" * 5000 + "}", "line 1: a number has too many digits"),
+    "deep.json": ("[" * 100_000, "line 1: the JSON cannot be read .*recursion"),
+    "digits.jsonl": ('{"answer": ' + "9" * 5000 + "}", "line 1: the JSON cannot be read .*5000 digits"),
 }
 
 
@@ -124,7 +142,7 @@ def test_a_broken_file_gets_one_line_with_the_place(tmp_path, name):
     assert "\n" not in str(error.value)
 
 
-def test_long_cells_and_deep_rows_within_the_limits_are_read(tmp_path):
+def test_long_cells_and_deep_rows_are_read(tmp_path):
     assert pairs(write(tmp_path / "a.csv", "prompt\n" + "x" * 200_000)) == [("x" * 200_000, None)]
     assert pairs(write(tmp_path / "a.jsonl", '{"prompt": "{{", "a": ' + "[" * 63 + "]" * 63 + "}")) == [("{{", None)]
 
@@ -143,7 +161,7 @@ def test_any_text_survives_csv_and_json_lines(tmp_path_factory, rows, separator,
     assert pairs(write(folder / "any.jsonl", "\n".join(lines))) == rows
 
 
-@pytest.mark.parametrize("name", ["clean.jsonl", "wrapped.json", "clean.parquet", "a.csv.bz2"])
+@pytest.mark.parametrize("name", ["clean.jsonl", "array.json", "clean.parquet", "a.csv.bz2"])
 def test_a_file_cut_anywhere_gives_whole_rows_or_a_message(tmp_path, name):
     content = write(tmp_path / name, FORMS[name]).read_bytes()
     for end in range(0, len(content), 1 + len(content) // 150):

@@ -70,6 +70,8 @@ MULTIPLE_CHOICE = {
     "MMMU": {"question": Q, "options": "['trout', 'otter', 'wren']", "answer": "B"},
     "C-Eval": {"question": Q, "A": "trout", "B": "otter", "C": "wren", "answer": "B"},
     "a sheet": {"Question": Q, "Option A": "trout", "Option B": "otter", "Option C": "wren", "Answer": " (b)"},
+    "one line": {"question": Q, "choices": "A) trout,B) otter; C) wren", "answer": "B"},
+    "lettered bars": {"question": Q, "choices": "A) trout | B) otter | C) wren", "answer": "B"},
     "bars": {"question": Q, "choices": "trout | otter | wren", "answer": "B. otter"},
     "lines": {"question": Q, "choices": "A. trout\r\nB. otter\r\nC. wren", "answer": "Otter"},
     "a box": {"question": Q, "choices": ANIMALS, "solution": r"Fur, so \boxed{\text{B}}."},
@@ -170,6 +172,11 @@ def test_other_rows_are_not_taken_for_multiple_choice(load, row):
     assert (problem.prompt, problem.answer, problem.choices) == (row["question"], row["answer"], ())
 
 
+@pytest.mark.parametrize("cell", ["a) |x| , b) 3", "A) |x| | B) 3"])
+def test_a_bar_within_an_option_is_kept(load, cell):
+    assert load({"question": Q, "options": cell, "answer": "B"})[0].choices == ("|x|", "3")
+
+
 def test_letters_that_name_points_are_no_listing(load):
     [problem] = load({"question": "Which corner of ABC is right?", "options": ["B", "C"], "answer": "C"})
     assert (problem.prompt, problem.answer) == ("Which corner of ABC is right?\n\nA. B\nB. C", "B")
@@ -203,8 +210,7 @@ def test_a_question_with_several_right_options_shows_them_and_warns(load):
 
 WHOLE = f"{SHELF}\n\n{JARS}"
 PASSAGES = {
-    "SVAMP": ({"Body": SHELF, "Question": JARS, "Equation": "( 6.0 + 9.0 )", "Answer": 15}, WHOLE),
-    "ASDiv": ({"body": SHELF, "question": JARS, "solution_type": "Addition", "answer": "15 (jars)"}, WHOLE),
+    "SVAMP": ({"Body": SHELF, "Question": JARS, "Type": "Addition", "Answer": 15}, WHOLE),
     "context": ({"context": SHELF, "question": JARS, "answer": 15}, WHOLE),
     "several": ({"context": ["One.", "Two."], "question": JARS, "answer": 15}, f"One.\n\nTwo.\n\n{JARS}"),
     "already there": ({"context": SHELF, "question": f"{SHELF} {JARS}", "answer": 15}, f"{SHELF} {JARS}"),
@@ -254,19 +260,31 @@ def test_a_system_column_is_the_system_prompt_unless_the_settings_have_one(load)
         ("body", {"question": JARS, "body": SHELF}, {"prompt_column": "question"}),
         ("question", {"prompt": JARS, "question": SHELF}, {}),
         ("options", {"question": JARS, "options": "1,500, 15"}, {}),
+        ("Equation", {"question": JARS, "Equation": "x = 6 + 9"}, {}),
+        ("code", {"question": JARS, "code": "print(15)"}, {}),
+        ("Incorrect Answer 1", {"question": JARS, "Incorrect Answer 1": "14"}, {}),
         ("distractor1", {"question": JARS, "distractor1": "14"}, {}),
     ],
 )
 def test_a_column_that_may_belong_to_the_question_is_named_once(load, column, row, settings):
-    with pytest.warns(UserWarning, match=f"line 1: the column '{column}' does not reach.*prompt_template") as caught:
+    with pytest.warns(UserWarning, match=f"line 1: the model is not shown '{column}'.*prompt_template") as caught:
         problems = load(row, row, **settings)
     assert (len(caught), problems[0].prompt) == (1, JARS)
     load(row, prompt_template=f"{{{column}}} {{prompt}}", **settings)  # and then there is no warning
 
 
-def test_a_picture_under_another_name_is_named(load):
-    with pytest.warns(UserWarning, match="'image_1' does not reach the model.*image_column"):
-        load({"question": JARS, "image_1": "a.png", "image_2": None})
+@pytest.mark.parametrize("settings", [{}, {"prompt_column": "question"}])
+@pytest.mark.parametrize("column", ["image_1", "img", "image_url"])
+def test_a_picture_under_another_name_is_named(load, column, settings):
+    with pytest.warns(UserWarning, match=f"not shown '{column}'\\. .*image_column"):
+        load({"question": JARS, column: "a.png", "image_2": None}, **settings)
+
+
+def test_labels_get_no_warning_and_a_whole_prompt_settles_other_columns(load):
+    labels = {"unique_id": "a/7", "Subject": "Counting jars", "test_list": ["assert f()"], "limit": 3}
+    assert load({"question": JARS, **labels})[0].prompt == JARS
+    assert load({"question": JARS, "setup": SHELF}, prompt_column="question")[0].prompt == JARS
+    assert load({"prompt": [user(JARS)], "setup": SHELF})[0].prompt == [user(JARS)]
 
 
 @pytest.mark.parametrize("name", ["gsm8k/test.jsonl", "math500/test.jsonl", "amc23/test.jsonl", "aime24/test.jsonl"])
@@ -290,6 +308,7 @@ def test_countdown_pays_an_expression_and_not_the_target(load):
     assert (named.answer, named.checker) == ("19", None)
 
 
+@pytest.mark.filterwarnings("ignore:.*not shown 'nums'")
 def test_a_target_beside_numbers_is_doubted_only_if_the_question_holds_it(load):
     with pytest.warns(UserWarning, match="the target is in the question"):
         load({"prompt": "Make 19.", "nums": [2, 5, 9], "target": 19})
@@ -353,47 +372,48 @@ def test_dropping_every_row_and_a_misspelt_setting_are_refused(load):
 
 
 @pytest.mark.parametrize("gold", [{"answer": "42"}, {}])
-@pytest.mark.parametrize(
-    "beginning",
-    [
-        "First, ",
-        "<think>\n",
-        "Let's think step by step.",
-        "Step 1:",
-        "Twice 21 is",
-        r"The answer is \boxed{",
-        "21 * 2 =",
-    ],
-)
-def test_the_beginning_of_a_reply_is_continued(load, beginning, gold):
+@pytest.mark.parametrize("beginning", ["First, ", "<think>\n", r"The answer is \boxed{"])
+def test_a_turn_that_breaks_off_is_continued(load, beginning, gold):
     prompt = [user("Double 21."), assistant(beginning)]
     assert load({"prompt": prompt, **gold})[0].prompt == prompt
+    assert load({"prompt": prompt, **gold}, last_turn="drop")[0].prompt == prompt[:1]
     assert load({"messages": prompt, **gold})[0].prompt == prompt[:1]
 
 
-@pytest.mark.parametrize(
-    "solution",
-    [
-        "42",
-        r"\boxed{42} ",
-        "21 + 21\n#### 42",
-        "It is 42, because ",
-        "It is forty-two.",
-        "Answer: XLII",
-        "$6 \\cdot 7$",
-    ],
-)
-def test_a_worked_solution_never_reaches_the_model(load, solution):
+@pytest.mark.parametrize("settings", [{}, {"last_turn": "continue"}])
+@pytest.mark.parametrize("solution", [r"\boxed{42} ", "21 + 21\n#### 42"])
+def test_a_worked_solution_never_reaches_the_model(load, solution, settings):
     with pytest.warns(UserWarning, match="left out of the prompts in 1 of 1 rows"):
-        [problem] = load({"prompt": [user("Double 21."), assistant(solution)], "answer": "42"})
+        [problem] = load({"prompt": [user("Double 21."), assistant(solution)], "answer": "42"}, **settings)
     assert problem.prompt == [user("Double 21.")]
 
 
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "Let's think step by step.",
+        "Step 1:",
+        "21 * 2 =",
+        "42",
+        "It is 42, because ",
+        "It is forty-two.",
+        "Answer: XLII",
+    ],
+)
+def test_any_other_last_turn_needs_a_setting(load, turn):
+    row = {"prompt": [user("Double 21."), assistant(turn)], "answer": "42"}
+    with pytest.raises(RLReasonError, match=r"line 1, field 'prompt'.*last_turn continue.*last_turn drop"):
+        load(row)
+    assert load(row, last_turn="continue")[0].prompt == row["prompt"]
+    assert load(row, last_turn="drop")[0].prompt == row["prompt"][:1]
+
+
 @pytest.mark.parametrize("solution", ["B", "The otter", "Clearly (B) as ", "It is the otter, since "])
-def test_a_chosen_option_never_reaches_the_model(load, solution):
-    with pytest.warns(UserWarning, match="left out"):
-        [problem] = load({"prompt": [user(Q), assistant(solution)], "options": ANIMALS, "answer": "otter"})
-    assert problem.prompt == [user(LETTERED)]
+def test_a_turn_with_the_chosen_option_is_not_taken_for_a_beginning(load, solution):
+    row = {"prompt": [user(Q), assistant(solution)], "options": ANIMALS, "answer": "otter"}
+    with pytest.raises(RLReasonError, match="last_turn"):
+        load(row)
+    assert load(row, last_turn="drop")[0].prompt == [user(LETTERED)]
 
 
 @pytest.mark.parametrize(
@@ -455,6 +475,14 @@ def test_long_columns_reach_rewards_and_templates_and_behave_as_a_dictionary(loa
     )
 
 
+def test_a_long_cell_that_json_would_change_keeps_its_value(load, tmp_path):
+    cells = {"pairs": [(1, 2)] * 200, "by_number": {1: "x" * 999}, "sound": {"bytes": b"x" * 999, "path": "y" * 999}}
+    [problem] = load({"id": 1}, map=lambda row: {"prompt": [user(Q)], **cells})
+    assert {name: problem.columns[name] for name in cells} == cells
+    (tmp_path / "b.jsonl").write_text('{"prompt": "Q", "extra_info": {"gold": 1.50, "text": "%s"}}' % ("x" * 999))
+    assert load_problems(tmp_path / "b.jsonl", answer_column="extra_info.gold")[0].answer == "1.50"
+
+
 def test_a_temporary_folder_that_cannot_be_written_is_named(load, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(RLReasonError, match="TMPDIR"):
@@ -466,10 +494,3 @@ def test_a_users_reward_gets_the_gold_answer_that_stands_in_for_an_empty_column(
     scorer = Scorer([{"function": lambda answer: [float(gold) for gold in answer], "name": "gold"}])
     scorer.prepare([problems])
     assert scorer.score([Completion(problems[0], "")])[0].rewards == [4.0]
-
-
-def test_a_ground_truth_saved_as_the_json_of_one_answer_is_that_answer(load):
-    truths = ['["15625"]', json.dumps([r"\frac{1}{2}"]), "[3]", '["a", "b"]', '["a']
-    problems = load(*({"prompt": "q", "reward_model": {"ground_truth": truth}} for truth in truths))
-    assert [problem.answer for problem in problems] == ["15625", r"\frac{1}{2}", *truths[2:]]
-    assert load({"prompt": "What does this print?", "answer": '["a"]'})[0].answer == '["a"]'

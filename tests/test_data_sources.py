@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from rlreason.commands.check import score
 from rlreason.data import load_problems
 from rlreason.errors import RLReasonError
 from rlreason.tasks import generate_problems
@@ -92,21 +93,19 @@ def test_named_columns_may_be_dotted_and_differ_by_source(save):
     assert [(problem.prompt, problem.answer) for problem in problems] == [("A", "1"), ("B", "2")]
 
 
-def test_a_file_to_score_needs_no_prompt(tmp_path):
-    (tmp_path / "a.csv").write_text("My outputs\n Completion ;Answer\nIt is 4, I think;4\n;5\n")
-    problems = load_problems("a.csv", require_prompt=False)
-    assert [(p.prompt, p.columns["completion"], p.answer) for p in problems] == [
-        ("", "It is 4, I think", "4"),
-        ("", "", "5"),
-    ]
+def test_a_file_to_score_needs_no_prompt(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("My outputs\n Completion ;Answer\nIt is \\boxed{4}, I think;4\n;5\n")
+    assert [(p.prompt, p.answer) for p in load_problems("a.csv", require_prompt=False)] == [("", "4"), ("", "5")]
+    score(["a.csv", "--model.rewards=[format]"])
+    assert [json.loads(line)["rewards"]["format"] for line in capsys.readouterr().out.splitlines()] == [1, 0]
 
 
 def test_records_of_np_bench_get_their_checker(tmp_path):
     distances = {"0": {"1": 1, "2": 2}, "1": {"0": 1, "2": 3}, "2": {"0": 2, "1": 3}}
     record = {"prompt": "Find a tour.", "question": distances, "task_type": "TSP", "ground_truth": 6}
     (tmp_path / "a.json").write_text(json.dumps({"tsp-1": record}, indent=1))
-    [problem] = load_problems("a.json")
-    assert (problem.prompt, problem.origin) == ("Find a tour.", "a.json, record 'tsp-1'")
+    [problem] = load_problems("a.json", map="rlreason.data.maps:rows_by_name")
+    assert (problem.prompt, problem.origin) == ("Find a tour.", "a.json, line 1, row 1")
     assert problem.checker.judge("Answer: [0, 1, 2, 0]").quality == 1
 
 

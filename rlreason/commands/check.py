@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from rlreason.commands.parsing import Parser
 from rlreason.data import load_problems
-from rlreason.data.read.columns import COLUMN_SETTINGS
+from rlreason.data.read.columns import COLUMN_SETTINGS, lookup
 from rlreason.errors import RLReasonError, require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards import Scorer
@@ -146,11 +146,12 @@ def _problems(settings: Namespace, require_prompt: bool) -> Sequence[Problem]:
 
 
 def _completion(problem: Problem) -> str:
-    columns = problem.columns
-    require("completion" in columns, f"{problem.origin} has no 'completion' to score, only {', '.join(columns)}.")
-    value = columns["completion"]
+    if not (found := lookup(problem.columns, ("completion",))):
+        raise RLReasonError(f"{problem.origin} has no 'completion' to score, only {', '.join(problem.columns)}.")
+    value = found[1]
     if isinstance(value, list) and value and isinstance(value[-1], dict):  # TRL's conversational form
         value = value[-1].get("content")
+    require(not isinstance(value, dict), f"{problem.origin}: the completion is no text; convert it with --data.map.")
     return "" if value is None else str(value)
 
 

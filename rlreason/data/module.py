@@ -81,6 +81,9 @@ class ProblemData(LightningDataModule):
         unanswered: Whether a row that lacks a gold answer stops the run before it starts, or is left out.
         curriculum: Chooses each step's problems from past rewards: `posterior` or `file.py:Class`; in Python, an
             object such as `rlreason.PosteriorCurriculum()`.
+        last_turn: What becomes of an assistant's turn at the end of a prompt, if it may begin the reply or solve it.
+        map: A function that turns a stored row into one with the usual columns: `file.py:function`, or in Python the
+            function itself.
     """
 
     def __init__(
@@ -102,6 +105,8 @@ class ProblemData(LightningDataModule):
         answer_form: Literal["letter", "text", "index_from_0", "index_from_1"] | None = None,
         unanswered: Literal["refuse", "drop"] = "refuse",
         curriculum: Curriculum | None = None,
+        last_turn: Literal["refuse", "continue", "drop"] = "refuse",
+        map: str | Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
         counts = {"prompts_per_step": prompts_per_step, "val_limit": val_limit, "max_prompt_tokens": max_prompt_tokens}
@@ -119,7 +124,9 @@ class ProblemData(LightningDataModule):
         self.max_prompt_tokens, self.overlong = max_prompt_tokens, overlong
         self._load = functools.partial(
             load_sources,
-            columns=Columns(prompt_column, answer_column, image_column, choices_column, answer_form, unanswered),
+            columns=Columns(
+                prompt_column, answer_column, image_column, choices_column, answer_form, unanswered, last_turn, map
+            ),
             system_prompt=system_prompt,
             template=prompt_template,
         )
@@ -304,7 +311,7 @@ def _random(*key: int) -> np.random.RandomState:
 
 
 def _named_sets(val: Any) -> dict[str, Any]:
-    if isinstance(val, dict) and not any(key in SOURCE_KEYS for key in val):
+    if isinstance(val, dict) and not any(key in SOURCE_KEYS and key != "map" for key in val):
         return {str(name): specs for name, specs in val.items()}
     return {"val": val}
 

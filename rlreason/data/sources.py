@@ -13,7 +13,7 @@ from typing import Any
 
 from rlreason.data.mix import OWN_KEYS, OwnSettings, short_names, split_settings, stated_source
 from rlreason.data.read.columns import COLUMN_SETTINGS, Columns
-from rlreason.data.read.files import Rows, is_readable, read_rows
+from rlreason.data.read.files import Row, Rows, is_readable, read_rows
 from rlreason.data.read.hub import dataset_rows, open_dataset
 from rlreason.data.read.prompts import columns_in, dress
 from rlreason.data.read.rows import Table, read_problems
@@ -51,6 +51,8 @@ def load_problems(
     choices_column: str | None = None,
     answer_form: str | None = None,
     unanswered: str | None = None,
+    last_turn: str | None = None,
+    map: str | Callable[[Row], Any] | None = None,
 ) -> Sequence[Problem]:
     """The problems of one source or several, in order, as training would see them.
 
@@ -66,9 +68,19 @@ def load_problems(
         choices_column: The column of multiple-choice options, if it has no usual name, or "none".
         answer_form: How gold answers name an option: "letter", "text", "index_from_0" or "index_from_1".
         unanswered: "drop" leaves out the rows that lack a gold answer, which are otherwise an error.
+        last_turn: "continue" or "drop", for an assistant's turn at the end of a prompt that may or may not solve it.
+        map: A function, or `file.py:function`, that turns a stored row into one with the usual columns.
     """
     columns = Columns(
-        prompt_column, answer_column, image_column, choices_column, answer_form, unanswered, require_prompt
+        prompt_column,
+        answer_column,
+        image_column,
+        choices_column,
+        answer_form,
+        unanswered,
+        last_turn,
+        map,
+        require_prompt,
     )
     return concatenate([s.problems for s in load_sources(sources, split, columns, system_prompt, prompt_template)])
 
@@ -143,7 +155,7 @@ def _load(spec: Any, purpose: str, columns: Columns) -> Source:
         raise RLReasonError(f"The data source {dict(spec)} needs either 'path' or 'task'.")
     if not isinstance(options["path"], str | os.PathLike):
         raise RLReasonError(f"'path' is one name or glob, not {options['path']!r}; list several sources instead.")
-    text: dict[str, Any] = {key: str(value) for key, value in options.items()}
+    text: dict[str, Any] = {key: value if callable(value) else str(value) for key, value in options.items()}
     columns = replace(columns, **{key: text[key] for key in COLUMN_SETTINGS if key in text})
     tables = _tables(text["path"], text.get("subset"), text.get("split"), purpose, columns)
     problems, checksum = read_problems(tables, columns)
@@ -163,7 +175,7 @@ def _tables(name: str, subset: str | None, split: str | None, purpose: str, colu
             raise RLReasonError(f"{name}: only Hugging Face data sets have a 'subset' or 'split'; remove the setting.")
     if not isinstance(found, list):
         return [Table(name, path, found)]
-    return [Table(str(file), file.parent, read_rows(file, columns.headers)) for file in found]
+    return [Table(str(file), file.parent, read_rows(file, columns.headers, bool(columns.map))) for file in found]
 
 
 def _is_hub_id(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,11 @@ CHOICES = ("choices", "options", "answer_choices", "question.choices", "endings"
 CONVERSATIONS = ("messages", "conversations", "conversation")  # whole ones, which end in the worked solution
 
 ANSWER_FORMS = ("letter", "text", "index_from_0", "index_from_1")
-COLUMN_SETTINGS = ("prompt_column", "answer_column", "image_column", "choices_column", "answer_form", "unanswered")
+COLUMN_SETTINGS = (
+    *("prompt_column", "answer_column", "image_column", "choices_column"),
+    *("answer_form", "unanswered", "last_turn", "map"),
+)
+_ALLOWED = {"answer_form": ANSWER_FORMS, "unanswered": ("refuse", "drop"), "last_turn": ("refuse", "continue", "drop")}
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,19 @@ class Columns:
     choices_column: str | None = None
     answer_form: str | None = None
     unanswered: str | None = None
+    last_turn: str | None = None
+    map: str | Callable[[Row], Any] | None = None
     require_prompt: bool = True
     in_template: frozenset[str] = frozenset()  # the folded names of the columns that the prompt template fills in
 
     def __post_init__(self) -> None:
-        for name, known in [("answer_form", ANSWER_FORMS), ("unanswered", ("refuse", "drop"))]:
+        for name, known in _ALLOWED.items():
             value = getattr(self, name)
             require(not value or value in known, f"data.{name} cannot be {value!r}. {suggestion(str(value), known)}")
 
     @property
     def headers(self) -> set[str]:
-        """The folded names by which a header is known from a title, and a row from a collection of rows."""
+        """The folded names by which a header is known from a title."""
         named = [column_key(name) for name in (self.prompt_column, self.answer_column, self.image_column) if name]
         return {*PROMPTS, *ANSWERS, *IMAGES, "completion", *named, *map(head_of, named)}
 
@@ -55,12 +62,6 @@ class Columns:
 def head_of(name: str) -> str:
     """The folded name of the column in which a dotted path starts."""
     return column_key(name.partition(".")[0])
-
-
-def expose_completion(row: Row) -> None:
-    """Let `rlreason score` find a column such as "Completion " under its plain name."""
-    if (key := keys_by_fold(tuple(row)).get("completion")) is not None:
-        row.setdefault("completion", row[key])
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +101,7 @@ def find(row: Row, named: str | None, usual: tuple[str, ...], setting: str, orig
 
 def no_column(row: Row, fault: str, setting: str, origin: str) -> RLReasonError:
     names = ", ".join(repr(name[:40]) for name in list(row)[:30])
-    return RLReasonError(f"{origin}: {fault} among {names}; name the right one with {setting}.")
+    return RLReasonError(f"{origin}: {fault} among {names}; name the right one with {setting}, or use --data.map.")
 
 
 def spelling(value: Any) -> str:

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from ast import literal_eval
+from collections.abc import Sequence
 from string import ascii_lowercase
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
@@ -16,11 +17,16 @@ from rlreason.data.read.files import is_blank
 _NUMBERS = [str(number) for number in range(1, len(LETTERS) + 1)]
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _LABEL = re.compile(r"(?:\(([A-Za-z]|\d+)\)|([A-Za-z]) ?[).:]|(\d+)(?:\)|[.:] ))\s*")
-_LISTINGS = [  # the surest first
+_IN_A_QUESTION = [  # the surest first
     re.compile(r"^[ \t*-]*+\(?([A-Z])[).:]\**", re.MULTILINE),
     re.compile(r"(?<!\S)\(([A-Z])\)"),
     re.compile(r"(?<!\S)(?:(?<=[?:.!] )|(?!A))([A-Z])[).:]"),  # "from A. Then B." lists nothing
 ]
+_IN_A_CELL = [  # the first label opens the cell
+    re.compile(r"(?:\A|(?<=[\s,;|])(?!\(?A))\(?([A-Z]) ?[).:]"),
+    re.compile(r"(?:\A|(?<=[\s,;|])(?!\(?a))\(?([a-z]) ?[).:]"),
+]
+_DECORATION = re.compile(r"\\(?:text[a-z]{0,2}|math[a-z]{2})(?![a-z])|[\s().:$*\\{}\[\]~]")
 
 
 class Options(NamedTuple):
@@ -52,13 +58,12 @@ def read_options(cell: Any) -> Options | None:
         items.pop()
     if len(items) < 2:
         return None
-    for _ in range(2):  # AQuA has some like "A)A)21"
-        if own := _own_labels(items):
-            labels, items = labels or own, [_LABEL.sub("", item, count=1) for item in items]
+    if own := own_labels(items):
+        labels, items = labels or own, [_LABEL.sub("", item, count=1) for item in items]
     return Options(tuple(items), tuple(labels[: len(items)]))
 
 
-def _own_labels(items: list[str]) -> list[str]:
+def own_labels(items: Sequence[str]) -> list[str]:
     """The labels with which all the items begin, as in "A)21"."""
     labels = ["".join(found.groups("")).upper() if (found := _LABEL.match(item)) else "" for item in items]
     return labels if labels in (list(LETTERS[: len(items)]), _NUMBERS[: len(items)]) else []
@@ -73,15 +78,10 @@ def _split(text: str) -> Any:
             if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", text)):
                 return [literal_eval(quoted) for quoted in _QUOTED.findall(text)]
         return None
-    if "\n" not in text and _LABEL.match(text):
-        starts = [0]
-        for letter in (ascii_lowercase if text.lstrip("(")[0] == "a" else LETTERS)[1:]:
-            if not (label := re.compile(rf"(?<=[\s,;|])\(?{letter} ?[).:]").search(text, starts[-1])):
-                break
-            starts.append(label.start())
-        if len(starts) > 1:
-            return [text[start:end].rstrip(" ,;|") for start, end in itertools.pairwise([*starts, len(text)])]
-    return [item for item in text.split("\n" if "\n" in text else "|") if item.strip()]
+    items = [item.strip() for item in text.split("\n" if "\n" in text else "|") if item.strip()]
+    if "\n" in text or (len(items) > 1 and own_labels(items)):
+        return items
+    return [option.removesuffix(" |") for option in listed_options(text, _IN_A_CELL)] or items
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,14 +96,14 @@ def option_columns(keys: tuple[str, ...]) -> list[str]:
     return []
 
 
-def listed_options(question: str) -> tuple[str, ...]:
+def listed_options(question: str, listings: Sequence[re.Pattern[str]] = _IN_A_QUESTION) -> tuple[str, ...]:
     """The options that a question itself lists under letters. Of several lists the last counts, as examples precede."""
-    for listing in _LISTINGS:
+    for listing in listings:
         runs: list[list[re.Match[str]]] = [[]]
         for label in listing.finditer(question):
-            if label[1] == "A":
+            if label[1] in "Aa":
                 runs.append([label])
-            elif LETTERS.index(label[1]) == len(runs[-1]):
+            elif LETTERS.index(label[1].upper()) == len(runs[-1]):
                 runs[-1].append(label)
         if run := next((run for run in reversed(runs) if len(run) > 1), None):
             texts = [question[label.end() : following.start()] for label, following in itertools.pairwise(run)]
@@ -111,3 +111,26 @@ def listed_options(question: str) -> tuple[str, ...]:
             if all(stripped := tuple(text.strip().rstrip(" ,;") for text in texts)):
                 return stripped
     return ()
+
+
+def order_shown(question: str, texts: Sequence[str]) -> list[int] | None:
+    """The places of the options in the order in which the question lists them under letters, if it does."""
+    bare, start = undecorated(question), 0
+    for letter, text in zip(LETTERS, texts, strict=False):
+        start = bare.find(letter + undecorated(text), start)
+        if start < 0 or not re.search(rf"(?<![A-Za-z]){letter}[ *}}]{{0,2}}[-).:\]]", question):  # "ABC" has no label
+            break
+    else:
+        return list(range(len(texts)))
+    listed, given = list(map(undecorated, listed_options(question))), list(map(undecorated, texts))
+    return [given.index(text) for text in listed] if sorted(listed) == sorted(given) else None
+
+
+def with_options(question: str, texts: Sequence[str]) -> str:
+    lines = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False))
+    return f"{question.rstrip()}\n\n{lines}" if question.strip() else lines
+
+
+def undecorated(text: str) -> str:
+    """The text without the spaces, brackets and type styles in which two listings of an option differ."""
+    return _DECORATION.sub("", text)

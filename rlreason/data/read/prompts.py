@@ -33,7 +33,7 @@ def read_prompt(value: Any, where: str, images: int) -> tuple[RowPrompt, list[Me
     if not isinstance(value, list) or not all(isinstance(t, dict) and t.keys() & {"role", "from"} for t in value):
         raise RLReasonError(
             f"{where}: a prompt must be text or a list of messages with 'role' and 'content'; "
-            "mend it, or name another column with prompt_column."
+            "mend it, name another column with prompt_column, or use --data.map."
         )
     turns = [_turn(turn, where, images) for turn in value]
     replies: list[Message] = []

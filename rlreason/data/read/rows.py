@@ -1,18 +1,16 @@
 """The rows of one source as problems. Some things, such as the base of an index, only all the rows together tell."""
 
-import contextlib
 import functools
-import json
 import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
-from rlreason.data.read import choices, context
+from rlreason.data.read import context, gold_answers
 from rlreason.data.read.columns import (
     ANSWERS,
     CHOICES,
@@ -21,7 +19,6 @@ from rlreason.data.read.columns import (
     IMAGES,
     PROMPTS,
     Columns,
-    expose_completion,
     find,
     head_of,
     lookup,
@@ -29,16 +26,17 @@ from rlreason.data.read.columns import (
 )
 from rlreason.data.read.countdown import countdown_checker
 from rlreason.data.read.files import Row, Rows, column_key, is_blank
-from rlreason.data.read.gold_answers import is_beginning, marked_answer, mentions, read_gold
+from rlreason.data.read.gold_answers import marked_answer, read_gold
 from rlreason.data.read.images import lazy_images
-from rlreason.data.read.options import Options, listed_options, option_columns, read_options
+from rlreason.data.read.mapping import mapped_rows
+from rlreason.data.read.options import Options, listed_options, option_columns, order_shown, read_options, with_options
 from rlreason.data.read.prompts import question_of, read_prompt, whole_text, with_question
 from rlreason.data.read.storage import CellStore
 from rlreason.errors import RLReasonError, require
 from rlreason.problem import Message, Problem, message_text
 from rlreason.tasks import problem_from_record
 
-_ROWS_READ_FOR_PROSE = 200
+_BREAKS_OFF = (" ", "{", "<think>", "<think>\n")
 _COUNT = "\0"  # stands for the number of rows in a note, which may also quote a column's name
 _OR_DROP = "or leave such rows out with --data.unanswered drop."
 
@@ -71,19 +69,23 @@ class _Notes:
             warnings.warn(f"{self._first[text]}: {text.replace(_COUNT, f'{count} of {rows} rows', 1)}", stacklevel=1)
 
 
-def read_problems(tables: Iterable[Table], columns: Columns) -> tuple[list[Problem], int]:
+def read_problems(tables: Sequence[Table], columns: Columns) -> tuple[list[Problem], int]:
     """The problems of one source, and a checksum of its rows."""
-    store, notes = CellStore({*IMAGES, head_of(columns.image_column or "image")}), _Notes()
+    # Pictures are held in any case, and a number in a stored struct would lose its spelling.
+    structs = [head_of(name) for name in ("reward_model.", columns.answer_column or "") if "." in name]
+    store, notes = CellStore({*IMAGES, head_of(columns.image_column or "image"), *structs}), _Notes()
     readers, checksum = [], 0
     for table in tables:
         rows = []
-        for place, row in table.rows:
+        for origin, row in mapped_rows(table.name, table.rows, columns.map):
             checksum = zlib.crc32(repr(row).encode(), checksum)
-            expose_completion(row)
-            rows.append((f"{table.name}, {place}", store.lighten(row)))
-        require(rows, f"{table.name} has no rows; add some or name another source.")
-        readers.append(_TableReader(rows, table.folder, columns, notes))
-    form = columns.answer_form or choices.choose_form(each for reader in readers for each in reader.chosen_answers())
+            rows.append((origin, store.lighten(row)))
+        if rows:
+            readers.append(_TableReader(rows, table.folder, columns, notes))
+    require(readers, f"data.map left no row of {tables[0].name}; let it keep some, or name another source.")
+    form = columns.answer_form or gold_answers.choose_form(
+        each for reader in readers for each in reader.chosen_answers()
+    )
     problems = [problem for reader in readers for problem in reader.problems(form)]
     require(problems, f"{readers[0].rows[0][0]}: no row has a usable gold answer; name them with answer_column.")
     notes.warn(sum(len(reader.rows) for reader in readers))
@@ -101,7 +103,10 @@ class _TableReader:
         self._chosen_answers = self._filled_first(CHOSEN_ANSWERS)
         # Most tables have none of these, and are read in half the time if no row is searched for them.
         self._has_options = bool(columns.choices_column or self._choices or option_columns(keys))
-        self._has_context = context.may_be_among(keys, self._prompts[0] if len(self._prompts) == 1 else "")
+        self._has_context = not self._heads.isdisjoint([*context.PASSAGES, *context.SYSTEM_PROMPTS])
+        prompt = self._prompts[0] if len(self._prompts) == 1 else ""
+        self._has_suspects = any(name != prompt for _, name, _ in context.suspects(keys))
+        self._left_out: dict[str, str] = {}  # each column that the model is not shown, and its first such row
 
     def _filled_first(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """The names in the table. A column that is empty throughout, as merged data sets have, yields to the others."""
@@ -122,14 +127,21 @@ class _TableReader:
 
     def problems(self, form: str) -> list[Problem]:
         problems, answered = [], False
-        for number, (origin, row) in enumerate(self.rows):
+        for origin, row in self.rows:
             try:
-                problem = problem_from_record(row, origin) or self._problem(row, origin, form, number)
+                problem = problem_from_record(row, origin) or self._problem(row, origin, form)
             except _NoGold as fault:
                 self._drop(origin, fault)
             else:
                 problems.append(problem)
                 answered |= problem.answer is not None and problem.checker is None
+        if self._left_out:
+            self._notes.add(
+                f"the model is not shown {', '.join(f'{key!r:.60}' for key in self._left_out)}. Name each column that "
+                "belongs to the question in --data.prompt_template, or for pictures in --data.image_column. If none "
+                "does, name the whole prompt with --data.prompt_column, or remove them with --data.map.",
+                next(iter(self._left_out.values())),
+            )
         return [problem for problem in problems if not answered or self._is_answered(problem)]
 
     def _is_answered(self, problem: Problem) -> bool:
@@ -144,7 +156,7 @@ class _TableReader:
             raise RLReasonError(str(fault)) from None
         self._notes.add(f"Dropped {_COUNT}, which have no usable gold answer. This is the first.", origin)
 
-    def _problem(self, row: Row, origin: str, form: str, number: int) -> Problem:
+    def _problem(self, row: Row, origin: str, form: str) -> Problem:
         columns, problem = self._columns, Problem("", columns=row, origin=origin)
         if found := find(row, columns.image_column, self._images, "image_column", origin):
             problem.images = lazy_images(found[1], self._folder, f"{origin}, field '{found[0]}'")
@@ -157,9 +169,8 @@ class _TableReader:
             _take_listed_options(problem)
         if replies and column_key(name) not in CONVERSATIONS:
             self._continue(problem, replies, name)
-        if columns.require_prompt and (self._has_context or number < _ROWS_READ_FOR_PROSE):
-            used = [name, answer_name, *option_names]
-            self._note_left_out(problem, used, by_content=number < _ROWS_READ_FOR_PROSE)
+        if columns.require_prompt and self._has_suspects:
+            self._note_left_out(problem, [name, answer_name, *option_names])
         return problem
 
     def _read_prompt(self, problem: Problem) -> tuple[str, list[Message]]:
@@ -196,7 +207,7 @@ class _TableReader:
         if found := find(row, named, self._choices, "choices_column", origin):
             options, names = read_options(found[1]), [head_of(found[0])]
             if named and not options and not is_blank(found[1]):
-                raise RLReasonError(f"{origin}, field '{named}': these are no options; give a list of two or more.")
+                raise RLReasonError(f"{origin}, field '{named}': these are no options; give two or more in a list.")
         elif (keys := option_columns(tuple(row))) and (column_key(keys[0]) != "a" or self._letters_hold_options):
             options, names = read_options([row[key] for key in keys]), list(map(column_key, keys))
         if options and len(options.texts) > len(LETTERS):
@@ -215,7 +226,7 @@ class _TableReader:
             keys = option_columns(tuple(row))
             if options := read_options([row[key] for key in keys]):
                 found = find(row, self._columns.answer_column, self._chosen_answers, "answer_column", origin)
-                if found and choices.place_of(read_gold(found[1]), options, "letter") is not None:
+                if found and gold_answers.place_of(read_gold(found[1]), options, "letter") is not None:
                     return True
                 if len(keys) > 2 and keys[0].isupper() and any(map(str.isalpha, "".join(options.texts))):
                     return True
@@ -228,15 +239,10 @@ class _TableReader:
             problem.answer = (marked_answer(message_text(replies[-1])) if replies else None) or None
             return ""
         name, value = found
-        if name == "reward_model.ground_truth" and isinstance(value, str) and value.startswith('["'):
-            with contextlib.suppress(ValueError, RecursionError):  # Skywork-OR1 saves its lists of one as JSON
-                value = items if len(items := json.loads(value)) == 1 else value
         if not (gold := read_gold(value)):
             if lookup(row, ("reward_model.style",)) == ("reward_model.style", "model"):  # verl: a model judges it
                 return name
             raise _NoGold(f"{origin}, field '{name}': the gold answer is empty; fill it in, {_OR_DROP}")
-        if "solution_type" in row:  # ASDiv writes "9 (apples)"
-            gold = re.sub(r"(?<=\d) \([A-Za-z][A-Za-z /]+\)$", "", gold)
         problem.answer, problem.checker = gold, countdown_checker(value)
         holder = value if isinstance(value, dict) else row if name == "target" else None
         if problem.checker:
@@ -245,7 +251,7 @@ class _TableReader:
                 "'correct': an expression must reach the target with each number once.",
                 origin,
             )
-        elif lookup(holder, ("numbers", "nums")) and mentions(whole_text(problem.prompt), gold):
+        elif lookup(holder, ("numbers", "nums")) and gold in re.findall(r"\d+", whole_text(problem.prompt)):
             self._notes.add(
                 f"in {_COUNT} the target is in the question, so it may be no answer, yet repeating it earns "
                 "'correct'. Name the answers with answer_column, or score with a reward of your own.",
@@ -256,20 +262,20 @@ class _TableReader:
     def _offer(self, problem: Problem, options: Options, form: str, in_template: bool) -> None:
         """Put the options into the prompt, and make the gold answer a letter."""
         gold, texts = problem.answer, options.texts
-        chosen = choices.chosen_place(gold, options, form) if gold else None
+        chosen = gold_answers.chosen_place(gold, options, form) if gold else None
         if in_template:  # the user shows them in a way of their own, and the gold answer is as they want it
             if gold and chosen and gold == LETTERS[chosen[0]]:
                 problem.choices = texts
             return
-        order = choices.order_shown(question_of(problem.prompt), texts)
+        order = order_shown(question_of(problem.prompt), texts)
         if order is None:
-            problem.prompt = with_question(problem.prompt, lambda question: choices.with_options(question, texts))
+            problem.prompt = with_question(problem.prompt, lambda question: with_options(question, texts))
         order = order or list(range(len(texts)))
         if gold and chosen:
             place, form = chosen
             shown = [texts[index] for index in order]
             problem.answer = LETTERS[place if form == "letter" else shown.index(texts[place])]
-        elif gold and choices.names_several(gold, options):
+        elif gold and gold_answers.names_several(gold, options):
             self._notes.add(
                 f"in {_COUNT} the gold answer names several options, and is compared as text.", problem.origin
             )
@@ -287,33 +293,28 @@ class _TableReader:
         reply, golds = message_text(replies[-1]), [problem.answer] if problem.answer else []
         if problem.answer and problem.choices:
             golds.append(problem.choices[LETTERS.index(problem.answer)])
-        if len(replies) == 1 and not reply.strip():
+        if self._columns.last_turn == "drop" or (len(replies) == 1 and not reply.strip()):
             return
-        if len(replies) == 1 and is_beginning(reply, golds):
+        is_beginning = reply.endswith(_BREAKS_OFF) and not any(gold.casefold() in reply.casefold() for gold in golds)
+        if len(replies) > 1 or marked_answer(reply):
+            self._notes.add(
+                f"Assistant turns at the end of '{name}' are left out of the prompts in {_COUNT}, as worked solutions.",
+                problem.origin,
+            )
+        elif is_beginning or self._columns.last_turn == "continue":
             problem.prompt = problem.prompt + replies
         else:
-            self._notes.add(
-                f"Assistant turns at the end of '{name}' are left out of the prompts in {_COUNT}, as they read like "
-                "worked solutions. To be continued, a turn must hold no answer and break off, for instance at a space.",
-                problem.origin,
+            raise RLReasonError(
+                f"{problem.origin}, field '{name}': the last turn, {reply!r:.40}, is the assistant's. Set "
+                "--data.last_turn continue if such turns begin the reply, or --data.last_turn drop if they solve it."
             )
 
-    def _note_left_out(self, problem: Problem, used: list[str], by_content: bool) -> None:
-        row, placed = problem.columns, {*self._columns.in_template, *map(head_of, used)}
-        shown = f"{problem.system_prompt}\n" * bool(problem.system_prompt) + whole_text(problem.prompt)
-        if problem.system_prompt:
-            placed.update(context.SYSTEM_PROMPTS)
-        for key in context.left_out(row, shown, placed, by_content):
-            self._notes.add(
-                f"the column {key!r:.60} does not reach the model. If it belongs to the question, name it in "
-                f"--data.prompt_template, such as '{{{key:.60}}} {{prompt}}'.",
-                problem.origin,
-            )
-        for key in [] if problem.images or self._columns.image_column else context.unused_pictures(row):
-            self._notes.add(
-                f"the column {key!r} does not reach the model. If it holds pictures, name it in --data.image_column.",
-                problem.origin,
-            )
+    def _note_left_out(self, problem: Problem, used: list[str]) -> None:
+        columns = self._columns
+        placed = {*columns.in_template, *map(head_of, used), *IMAGES, head_of(columns.image_column or "")}
+        is_whole = bool(columns.prompt_column) or not isinstance(problem.prompt, str)
+        for key in context.left_out(problem, placed, is_whole):
+            self._left_out.setdefault(key, problem.origin)
 
 
 def _take_listed_options(problem: Problem) -> None:

@@ -1,8 +1,8 @@
-"""Long cells wait in a temporary file, so that memory follows the columns that a run reads."""
+"""Long cells wait in a temporary file, as JSON, so that memory follows the columns that a run reads."""
 
 import functools
+import json
 import os
-import pickle
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from rlreason.data.read.files import Row, column_key
 from rlreason.errors import RLReasonError
 
-LONG_CELL = 512  # characters, or bytes
+LONG_CELL = 512  # characters
 
 
 class _Cell(NamedTuple):
@@ -35,9 +35,8 @@ class CellStore:
     def lighten(self, row: Row) -> Row:
         stored = {}
         for key, value in row.items():
-            may_be_long = len(value) > LONG_CELL if isinstance(value, str | bytes) else isinstance(value, list | dict)
-            if may_be_long and len(data := pickle.dumps(value)) > LONG_CELL and column_key(key) not in self._kept:
-                stored[key] = self._write(data)
+            if (text := _long_json(value)) and column_key(key) not in self._kept:
+                stored[key] = self._write(text.encode())
         return _StoredRow(row | stored) if stored else row
 
     def _write(self, data: bytes) -> _Cell:
@@ -53,9 +52,19 @@ class CellStore:
         return cell
 
 
+def _long_json(value: Any) -> str | None:
+    """None if the cell is short, or if JSON would not give it back as it is."""
+    if isinstance(value, str):
+        return json.dumps(value) if len(value) > LONG_CELL else None
+    if not isinstance(value, list | dict):
+        return None
+    text = json.dumps(value, default=lambda _: None, skipkeys=True)
+    return text if len(text) > LONG_CELL and json.loads(text) == value else None
+
+
 @functools.lru_cache(maxsize=1)  # the completions of a group ask for the same cell in turn, and share one copy
 def _read(cell: _Cell) -> Any:
-    return pickle.loads(os.pread(cell.store.file.fileno(), cell.size, cell.offset))
+    return json.loads(os.pread(cell.store.file.fileno(), cell.size, cell.offset))
 
 
 class _StoredRow(dict[str, Any]):

@@ -1,0 +1,55 @@
+"""The setting `data.map`: a user's function that turns a stored row into one with the usual columns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rlreason.data import maps
+from rlreason.data.read.files import Row, Rows, is_blank
+from rlreason.errors import RLReasonError, require
+from rlreason.imports import import_object
+
+
+def mapped_rows(table: str, rows: Rows, setting: str | Callable[[Row], Any] | None) -> Rows:
+    """Yield each row with its origin, after the function that `setting` names, if it names one."""
+    function = import_object(setting) if setting and isinstance(setting, str) else setting
+    require(not setting or callable(function), f"data.map must name a function, as file.py:name, not {setting!r}.")
+    origin = None
+    for place, row in rows:
+        origin = f"{table}, {place}"
+        if function:
+            yield from _apply(function, row, origin)
+        else:
+            _refuse_known_quirks(row, origin)
+            yield origin, row
+    require(origin, f"{table} has no rows; add some or name another source.")
+
+
+def _apply(function: Callable[[Row], Any], row: Row, origin: str) -> Rows:
+    try:
+        result = function(row)
+    except (Exception, SystemExit) as error:
+        raise RLReasonError(
+            f"{origin}: data.map raised {type(error).__name__}: {error}. The row has the columns {list(row)!s:.300}; "
+            "mend the function or the row."
+        ) from error
+    is_list = isinstance(result, list)
+    for number, made in enumerate(result if is_list else [result], 1):
+        if not isinstance(made, Mapping) or not all(isinstance(key, str) for key in made):
+            raise RLReasonError(
+                f"{origin}: data.map returned {made!r:.60}. It must return a dict from column names to values, or a "
+                "list of these, which is empty to leave the row out."
+            )
+        if not is_list:
+            yield origin, dict(made)
+        elif not all(map(is_blank, made.values())):
+            yield f"{origin}, row {number}", dict(made)
+
+
+def _refuse_known_quirks(row: Row, origin: str) -> None:
+    """Refuse a row whose gold answer no completion would match without one of the shipped functions."""
+    for function in (maps.skywork_or1, maps.asdiv):
+        if function(row) is not row:
+            raise RLReasonError(
+                f"{origin}: the gold answer is written as in the data set {function.__name__}. Set --data.map "
+                f"{maps.__name__}:{function.__name__}, or --data.map builtins:dict to take it as it stands."
+            )
