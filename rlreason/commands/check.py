@@ -41,7 +41,8 @@ def inspect(options: list[str]) -> None:
         parser.add_argument(f"--model.{name}", type=kind, default=default, help="as in fit")
     is_asked_for = bool(parser.parse_args(options).model.name)
     settings = _parse(parser, options)
-    problems, render = _problems(settings, require_prompt=True), None
+    problems = _problems(settings, require_prompt=True)
+    render = None
     try:
         render = settings.model.name and _renderer(settings.model)
     except RLReasonError as error:
@@ -49,13 +50,20 @@ def inspect(options: list[str]) -> None:
             raise
         warnings.warn(f"The prompts are not shown as the configuration's model reads them. {error}", stacklevel=1)
     for problem in problems:
-        record = {"prompt": problem.messages if problem.system_prompt else problem.prompt, "answer": problem.answer}
-        images = {"images": len(problem.images)} if problem.images else {}
-        _print(record | images | (render(problem) if render else {}))
+        record: dict[str, Any] = {
+            "prompt": problem.messages if problem.system_prompt else problem.prompt,
+            "answer": problem.answer,
+        }
+        if problem.images:
+            record["images"] = len(problem.images)
+        if render:
+            record |= render(problem)
+        _print(record)
 
 
 def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:
-    """Imports transformers only now, so that inspecting the data alone stays quick."""
+    """Return a function that gives a prompt as the model reads it, with its length and what stops a completion."""
+    # These import transformers, which inspecting the data alone should not wait for.
     from rlreason.chat.template import read_template
     from rlreason.envs import Rules
     from rlreason.policy.encoder import PromptEncoder
@@ -68,15 +76,16 @@ def _renderer(model: Namespace) -> Callable[[Problem], dict[str, Any]]:
         trust_remote_code=model.trust_remote_code,
         chat_template=read_template(model.chat_template),
     )
-    strings, rules = model.stop_strings or [], Rules(model.tools or [], model.environment)
+    strings = model.stop_strings or []
+    rules = Rules(model.tools or [], model.environment)
     episodes: dict[str, Any] = {"tools": rules.schemas, "tool_format": model.tool_format, "converses": rules.converses}
     encoder = PromptEncoder(
         source, bool(model.chat_template), model.stop_tokens or [], strings, model.chat_template_kwargs, **episodes
     )
     spell = partial(encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
-    stops = {"stop_tokens": [spell([token]) for token in encoder.stop_ids]} | (
-        {"stop_strings": strings} if strings else {}
-    )
+    stops = {"stop_tokens": [spell([token]) for token in encoder.stop_ids]}
+    if strings:
+        stops["stop_strings"] = strings
 
     def render(problem: Problem) -> dict[str, Any]:
         token_ids = encoder.encode(problem).token_ids  # spelt from these, so that a BOS that the tokenizer adds shows
@@ -94,14 +103,8 @@ def score(options: list[str]) -> None:
     parser.add_argument("--model.verifier_timeout", type=float, default=5.0, help="as in fit")
     parser.add_argument("--model.reward_timeout", type=float | None, default=1200.0, help="as in fit")
     settings = _parse(parser, options)
-    rewards = settings.model.rewards
-    if (
-        rewards
-        and (others := [r for r in rewards if (r.get("function") if isinstance(r, dict) else r) != "length"]) != rewards
-    ):
-        warnings.warn("The reward 'length' counts tokens, and a file has only text, so it is left out.", stacklevel=1)
-        rewards = others
     model = settings.model
+    rewards = _without_length(model.rewards) if model.rewards else model.rewards
     scorer = Scorer(rewards, model.answer_marker, timeout=model.verifier_timeout, reward_timeout=model.reward_timeout)
     problems = _problems(settings, require_prompt=False)
     completions = [Completion(problem, _completion(problem)) for problem in problems]
@@ -117,8 +120,16 @@ def score(options: list[str]) -> None:
     finally:
         scorer.close()
     for name in names:
-        if values := [value for row in table if (value := row[name]) is not None]:
+        values = [value for value in (row[name] for row in table) if value is not None]
+        if values:
             print(f"{name}: mean {fmean(values):.4g} over {len(values)} rows", file=sys.stderr)
+
+
+def _without_length(rewards: list[Any]) -> list[Any]:
+    kept = [each for each in rewards if (each.get("function") if isinstance(each, dict) else each) != "length"]
+    if kept != rewards:
+        warnings.warn("The reward 'length' counts tokens, and a file has only text, so it is left out.", stacklevel=1)
+    return kept
 
 
 def _parser(command: str, description: str) -> Parser:
@@ -146,9 +157,10 @@ def _problems(settings: Namespace, require_prompt: bool) -> Sequence[Problem]:
 
 
 def _completion(problem: Problem) -> str:
-    if not (found := lookup(problem.columns, ("completion",))):
+    cell = lookup(problem.columns, ("completion",))
+    if not cell:
         raise RLReasonError(f"{problem.origin} has no 'completion' to score, only {', '.join(problem.columns)}.")
-    value = found[1]
+    value = cell.value
     if isinstance(value, list) and value and isinstance(value[-1], dict):  # TRL's conversational form
         value = value[-1].get("content")
     require(not isinstance(value, dict), f"{problem.origin}: the completion is no text; convert it with --data.map.")

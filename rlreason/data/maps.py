@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlreason.data.read.files import Row
-from rlreason.data.read.options import own_labels, read_options
+from rlreason.data.read.options import leading_labels, read_options
 
 
 def skywork_or1(row: Row) -> Row:
@@ -30,7 +30,7 @@ def asdiv(row: Row) -> Row:
 def aqua(row: Row) -> Row:
     """Drop the first label of options that have two, such as "A)A)21"."""
     options = read_options(row.get("options"))
-    return row | {"options": list(options.texts)} if options and own_labels(options.texts) else row
+    return row | {"options": list(options.texts)} if options and leading_labels(options.texts) else row
 
 
 def rows_in_array(document: dict[str, Any]) -> list[Row]:

@@ -31,7 +31,8 @@ from rlreason.runtime.loop import global_seed
 __all__ = ["ProblemData", "ValidationBatch"]
 
 CHUNK = 256
-_TEXT_SAMPLE, _DRAWN_SAMPLE = 1024, 8
+_TEXT_SAMPLE = 1024  # how many of a task's prompts are measured at first
+_DRAWN_SAMPLE = 8  # the same, of a task with pictures
 _SAMPLE_MARGIN = 1.25
 
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
@@ -44,7 +45,9 @@ class ValidationBatch:
     """
 
     def __init__(self, set_name: str, start: int, problems: list[Problem]) -> None:
-        self.set_name, self.start, self.problems = set_name, start, problems
+        self.set_name = set_name
+        self.start = start
+        self.problems = problems
 
 
 class _ValidationBatches:
@@ -119,16 +122,26 @@ class ProblemData(LightningDataModule):
             raise RLReasonError("In Python, curriculum takes an object, such as rlreason.PosteriorCurriculum().")
         if curriculum and not shuffle:
             raise RLReasonError("A curriculum chooses its own order. Remove data.shuffle or data.curriculum.")
-        self.train, self.val, self.curriculum = train, val, curriculum
-        self.prompts_per_step, self.shuffle, self.val_limit = prompts_per_step, shuffle, val_limit
-        self.max_prompt_tokens, self.overlong = max_prompt_tokens, overlong
+        self.train = train
+        self.val = val
+        self.curriculum = curriculum
+        self.prompts_per_step = prompts_per_step
+        self.shuffle = shuffle
+        self.val_limit = val_limit
+        self.max_prompt_tokens = max_prompt_tokens
+        self.overlong = overlong
+        columns = Columns(
+            prompt_column=prompt_column,
+            answer_column=answer_column,
+            image_column=image_column,
+            choices_column=choices_column,
+            answer_form=answer_form,
+            unanswered=unanswered,
+            last_turn=last_turn,
+            map=map,
+        )
         self._load = functools.partial(
-            load_sources,
-            columns=Columns(
-                prompt_column, answer_column, image_column, choices_column, answer_form, unanswered, last_turn, map
-            ),
-            system_prompt=system_prompt,
-            template=prompt_template,
+            load_sources, columns=columns, system_prompt=system_prompt, template=prompt_template
         )
         self._train_sources: list[Source] = []
         self._val_sources: dict[str, list[Source]] = {}
@@ -166,7 +179,8 @@ class ProblemData(LightningDataModule):
         for name, sources in self._val_sources.items():
             held_out = list(_questions(sources))
             seen = set(held_out).intersection(_questions(self._train_sources)) if held_out else set()
-            if count := sum(question in seen for question in held_out):
+            count = sum(question in seen for question in held_out)
+            if count:
                 rank_zero_warn(
                     f"{count} of the {len(held_out)} prompts of the validation set '{name}' also occur in the "
                     "training data, so its scores will flatter the model."
@@ -178,14 +192,17 @@ class ProblemData(LightningDataModule):
             "data.max_prompt_tokens allows": self.max_prompt_tokens,
             "the model's context has room for beside model.max_new_tokens": room,
         }
-        if known := [(limit, reason) for reason, limit in limits.items() if limit is not None]:
+        known = [(limit, reason) for reason, limit in limits.items() if limit is not None]
+        if known:
             for source in itertools.chain(self._train_sources, *self._val_sources.values()):
                 self._limit_source(source, count_tokens, *min(known))
 
     def _limit_source(self, source: Source, count_tokens: TokenCounter, limit: int, reason: str) -> None:
         problems = source.problems
         drawn = source.generated and bool(problems[0].images)
-        sample = _DRAWN_SAMPLE if drawn else _TEXT_SAMPLE if source.generated else len(problems)
+        sample = len(problems)
+        if source.generated:
+            sample = _DRAWN_SAMPLE if drawn else _TEXT_SAMPLE
         lengths = _lengths(problems[:sample], count_tokens)
         # Generating a whole task takes minutes, so it is done only where the sample leaves the outcome open.
         refused = self.overlong == "refuse" and max(lengths) > limit
@@ -205,7 +222,7 @@ class ProblemData(LightningDataModule):
         source.problems = select(problems, kept)
 
     def problems_at(self, seed: int, step: int, attempt: int = 0) -> list[Problem]:
-        """The global batch of a step. Each resampling `attempt` above 0 has a shuffled stream of its own."""
+        """Return the global batch of a step. Each resampling `attempt` above 0 has a shuffled stream of its own."""
         parts = [source.problems for source in self._train_sources]
         weighted = any(source.weight for source in self._train_sources)
         weights = [(source.weight or 1.0) if weighted else len(source.problems) for source in self._train_sources]
@@ -213,7 +230,8 @@ class ProblemData(LightningDataModule):
             pool = ProblemPool(parts, [weight / sum(weights) for weight in weights])
             return chosen_problems(self.curriculum, pool, self.prompts_per_step, step, _random(seed, step, attempt))
         if not weighted:
-            parts, weights = [self.train_set], [1.0]
+            parts = [self.train_set]
+            weights = [1.0]
         batch = []
         for position in range(self._position(step), self._position(step + 1)):
             part, taken = interleave(position, weights)
@@ -224,7 +242,7 @@ class ProblemData(LightningDataModule):
         return batch
 
     def _position(self, step: int) -> int:
-        """How many prompts the steps before this one have taken."""
+        """Count the prompts that the steps before this one have taken."""
         return step * self.prompts_per_step + self._shift
 
     def state_dict(self) -> dict[str, Any]:
@@ -241,7 +259,8 @@ class ProblemData(LightningDataModule):
         if self.curriculum:
             restore(self.curriculum, state_dict.get("curriculum"), same_rows=set(changes) <= {"weights", "shuffling"})
         elif changes:
-            now, then = (sum(order["number of problems"]) for order in (self._order, state_dict["order"]))
+            now = sum(self._order["number of problems"])
+            then = sum(state_dict["order"]["number of problems"])
             rank_zero_warn(
                 f"The training data has changed since the checkpoint, in its {' and its '.join(changes)} ({then} "
                 f"problems then, {now} now). The run goes on after {state_dict['position']} prompts of the new order, "
@@ -260,7 +279,7 @@ class ProblemData(LightningDataModule):
         }
 
     def train_dataloader(self) -> Iterable[TrainingBatch]:
-        """One endless epoch. It counts on from the Trainer's step, which checkpoints restore."""
+        """Yield one endless epoch. It counts on from the Trainer's step, which checkpoints restore."""
         for step in itertools.count(self._step):
             yield TrainingBatch(self.problems_at, global_seed(), step)
 
@@ -278,7 +297,7 @@ def observe(data: ProblemData, draws: Sequence[Draw]) -> dict[str, float]:
 
 
 def problems_again(data: ProblemData, batch: TrainingBatch, attempt: int, places: list[Place]) -> list[Problem]:
-    """A draw that was made before a checkpoint. None of its problems, if a curriculum's places are no longer there."""
+    """Repeat a draw from before a checkpoint. It is empty if the curriculum's problems are no longer there."""
     try:
         return problems_in([source.problems for source in data._train_sources], places) or batch.draw(attempt)
     except IndexError:
@@ -286,7 +305,7 @@ def problems_again(data: ProblemData, batch: TrainingBatch, attempt: int, places
 
 
 def steps_ahead(data: ProblemData, checkpoint: dict[str, Any]) -> float:
-    """By how many steps of today's size the checkpoint's position in the data is further than its step says."""
+    """Return how far the checkpoint's position in the data is beyond its step, in steps of the present size."""
     state = checkpoint.get(type(data).__qualname__)
     return _shift(state, data.prompts_per_step) / data.prompts_per_step if state else 0.0
 
@@ -311,13 +330,14 @@ def _random(*key: int) -> np.random.RandomState:
 
 
 def _named_sets(val: Any) -> dict[str, Any]:
+    """Return the validation sets by name. A mapping with a source's settings is one set, though "map" may be a name."""
     if isinstance(val, dict) and not any(key in SOURCE_KEYS and key != "map" for key in val):
         return {str(name): specs for name, specs in val.items()}
     return {"val": val}
 
 
 def _first(sources: list[Source], limit: int | None) -> list[Source]:
-    """The sources cut to `limit` problems in all."""
+    """Cut the sources to `limit` problems in all."""
     if limit is not None:
         for source in sources:
             source.problems = source.problems[:limit]
@@ -326,7 +346,10 @@ def _first(sources: list[Source], limit: int | None) -> list[Source]:
 
 
 def _questions(sources: list[Source]) -> Iterator[str]:
-    """What the user asks in each problem. Tasks keep their splits apart, and equal words may ask of other pictures."""
+    """Yield what the user asks in each stored problem without pictures.
+
+    Tasks keep their splits apart, and equal words may ask about other pictures.
+    """
     for problem in itertools.chain.from_iterable(source.problems for source in sources if not source.generated):
         if not problem.images:
             yield " ".join(

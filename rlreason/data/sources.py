@@ -15,7 +15,7 @@ from rlreason.data.mix import OWN_KEYS, OwnSettings, short_names, split_settings
 from rlreason.data.read.columns import COLUMN_SETTINGS, Columns
 from rlreason.data.read.files import Row, Rows, is_readable, read_rows
 from rlreason.data.read.hub import dataset_rows, open_dataset
-from rlreason.data.read.prompts import columns_in, dress
+from rlreason.data.read.prompts import columns_in, with_instructions
 from rlreason.data.read.rows import Table, read_problems
 from rlreason.data.sequences import concatenate
 from rlreason.errors import RLReasonError, suggestion
@@ -35,7 +35,7 @@ class Source:
     problems: Sequence[Problem]
     weight: float | None
     generated: bool
-    checksum: int  # of the rows as they were read, or of a task's first problems
+    checksum: int  # of the rows after any map, or of a task's first problems
 
 
 def load_problems(
@@ -54,7 +54,7 @@ def load_problems(
     last_turn: str | None = None,
     map: str | Callable[[Row], Any] | None = None,
 ) -> Sequence[Problem]:
-    """The problems of one source or several, in order, as training would see them.
+    """Return the problems of one source or several, in order, as training would see them.
 
     Args:
         sources: A file, glob, Hugging Face data set or task, a mapping with `path` or `task`, or a list of these.
@@ -72,50 +72,68 @@ def load_problems(
         map: A function, or `file.py:function`, that turns a stored row into one with the usual columns.
     """
     columns = Columns(
-        prompt_column,
-        answer_column,
-        image_column,
-        choices_column,
-        answer_form,
-        unanswered,
-        last_turn,
-        map,
-        require_prompt,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        image_column=image_column,
+        choices_column=choices_column,
+        answer_form=answer_form,
+        unanswered=unanswered,
+        last_turn=last_turn,
+        map=map,
+        require_prompt=require_prompt,
     )
-    return concatenate([s.problems for s in load_sources(sources, split, columns, system_prompt, prompt_template)])
+    loaded = load_sources(sources, split, columns, system_prompt, prompt_template)
+    return concatenate([source.problems for source in loaded])
 
 
 def load_sources(
     specs: Spec | Sequence[Spec], purpose: str, columns: Columns, system_prompt: str | None, template: str | None
 ) -> list[Source]:
+    """Load each source, with its own settings in place of the run's. `purpose` is "train" or "val"."""
     if purpose not in ("train", "val"):
         raise RLReasonError(f"split is 'train' or 'val', not {purpose!r}; name others as {{path: ..., split: ...}}.")
-    sources, settings = [], []
+    sources = []
+    settings = []
     for spec, own in map(split_settings, specs if isinstance(specs, list | tuple) else [specs]):
-        own.system_prompt = system_prompt if own.system_prompt is None else own.system_prompt
-        own.prompt_template = template if own.prompt_template is None else own.prompt_template
+        if own.system_prompt is None:
+            own.system_prompt = system_prompt
+        if own.prompt_template is None:
+            own.prompt_template = template
         if own.prompt_template and "{prompt}" not in own.prompt_template:
             raise RLReasonError("prompt_template must contain {prompt}, where each row's prompt goes.")
-        sources.append(_load(spec, purpose, replace(columns, in_template=columns_in(own.prompt_template or ""))))
+        in_template = columns_in(own.prompt_template or "")
+        sources.append(_load(spec, purpose, replace(columns, in_template=in_template)))
         settings.append(own)
     if not sources:
         raise RLReasonError("The list of data sources is empty; name a file or a task.")
-    is_mix = len(sources) > 1 or (not sources[0].generated and len(set(map(stated_source, sources[0].problems))) > 1)
-    for source, own, name in zip(sources, settings, short_names([source.name for source in sources]), strict=True):
-        mark = functools.partial(_marked, own, name if is_mix else "")
-        if not source.generated:
-            source.problems = [mark(problem) for problem in source.problems]
-        elif is_mix or own.name or own.rewards or own.answer_marker:
-            source.problems = _lazily(mark, source.problems)
-        if own.system_prompt or own.prompt_template:
-            dressed = functools.partial(dress, system_prompt=own.system_prompt or None, template=own.prompt_template)
-            source.problems = _lazily(dressed, source.problems)
+    is_mix = len(sources) > 1 or _mixes_data_sets(sources[0])
+    names = short_names([source.name for source in sources])
+    for source, own, name in zip(sources, settings, names, strict=True):
+        _apply_settings(source, own, name if is_mix else "")
     return sources
+
+
+def _mixes_data_sets(source: Source) -> bool:
+    return not source.generated and len(set(map(stated_source, source.problems))) > 1
+
+
+def _apply_settings(source: Source, own: OwnSettings, name_in_mix: str) -> None:
+    """Give a source's problems its name, rewards, answer marker, system prompt and template."""
+    mark = functools.partial(_marked, own, name_in_mix)
+    if not source.generated:
+        source.problems = [mark(problem) for problem in source.problems]
+    elif name_in_mix or own.name or own.rewards or own.answer_marker:
+        source.problems = _lazily(mark, source.problems)
+    if own.system_prompt or own.prompt_template:
+        system_prompt = own.system_prompt or None
+        instruct = functools.partial(with_instructions, system_prompt=system_prompt, template=own.prompt_template)
+        source.problems = _lazily(instruct, source.problems)
 
 
 def _marked(own: OwnSettings, name_in_mix: str, problem: Problem) -> Problem:
     problem.source = own.name or (name_in_mix and (stated_source(problem) or name_in_mix))
-    problem.rewards, problem.answer_marker = own.rewards, own.answer_marker
+    problem.rewards = own.rewards
+    problem.answer_marker = own.answer_marker
     return problem
 
 
@@ -179,7 +197,7 @@ def _tables(name: str, subset: str | None, split: str | None, purpose: str, colu
 
 
 def _is_hub_id(name: str) -> bool:
-    """Whether `owner/name` is unlike a mistyped path: no such folder is here, and it has no file ending."""
+    """Tell whether `owner/name` is unlike a mistyped path: no such folder is here, and it has no file ending."""
     path = Path(name)
     has_ending = is_readable(path) or path.suffix[1:].isalpha()
     return bool(_HUB_ID.fullmatch(name)) and not path.parent.exists() and not has_ending

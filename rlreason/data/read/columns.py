@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlreason.data.read.files import Row, column_key
 from rlreason.errors import RLReasonError, require, suggestion
@@ -32,6 +32,11 @@ COLUMN_SETTINGS = (
 _ALLOWED = {"answer_form": ANSWER_FORMS, "unanswered": ("refuse", "drop"), "last_turn": ("refuse", "continue", "drop")}
 
 
+class Cell(NamedTuple):
+    name: str  # the name under which it was asked for
+    value: Any
+
+
 @dataclass(frozen=True)
 class Columns:
     """The user's settings for reading rows. A column that is not named is looked for under its usual names."""
@@ -45,7 +50,7 @@ class Columns:
     last_turn: str | None = None
     map: str | Callable[[Row], Any] | None = None
     require_prompt: bool = True
-    in_template: frozenset[str] = frozenset()  # the folded names of the columns that the prompt template fills in
+    in_template: frozenset[str] = frozenset()  # the normalised names of the columns that the template fills in
 
     def __post_init__(self) -> None:
         for name, known in _ALLOWED.items():
@@ -54,49 +59,55 @@ class Columns:
 
     @property
     def headers(self) -> set[str]:
-        """The folded names by which a header is known from a title."""
+        """The normalised names by which a CSV's header is told from a title."""
         named = [column_key(name) for name in (self.prompt_column, self.answer_column, self.image_column) if name]
         return {*PROMPTS, *ANSWERS, *IMAGES, "completion", *named, *map(head_of, named)}
 
 
 def head_of(name: str) -> str:
-    """The folded name of the column in which a dotted path starts."""
+    """Return the normalised name of the column in which a dotted path starts."""
     return column_key(name.partition(".")[0])
 
 
 @functools.lru_cache(maxsize=256)
-def keys_by_fold(keys: tuple[str, ...]) -> dict[str, str]:
+def keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    """Map each normalised name to the first of a row's keys that has it."""
     return {column_key(key): key for key in reversed(keys)}
 
 
 @functools.lru_cache(maxsize=1024)
-def _candidates(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str, str]]:
-    """For each of the names that may be among the keys: the name, its key, and the rest of its dotted path."""
-    by_fold = keys_by_fold(keys)
-    return [
-        (name, head if head in keys else by_fold[column_key(head)], rest)
-        for name in names
-        for head, _, rest in [(name, "", ""), name.partition(".")]
-        if column_key(head) in by_fold
-    ]
+def _matches(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str, str]]:
+    """List each name that may be among the keys, with its key and the rest of its dotted path."""
+    by_name = keys_by_name(keys)
+    matches = []
+    for name in names:
+        head, _, rest = name.partition(".")
+        for column, path in [(name, ""), (head, rest)]:  # the dot may be part of the column's name
+            if column_key(column) in by_name:
+                key = column if column in keys else by_name[column_key(column)]
+                matches.append((name, key, path))
+    return matches
 
 
-def lookup(row: Any, names: tuple[str, ...]) -> tuple[str, Any] | None:
-    """The first of the names that the row has, and its value."""
-    if isinstance(row, dict):
-        for name, key, rest in _candidates(tuple(row), names):
-            if not rest:
-                return name, row[key]
-            if inner := lookup(row[key], (rest,)):
-                return name, inner[1]
+def lookup(row: Any, names: tuple[str, ...]) -> Cell | None:
+    """Return the cell of the first of the names that the row has."""
+    if not isinstance(row, dict):
+        return None
+    for name, key, path in _matches(tuple(row), names):
+        if not path:
+            return Cell(name, row[key])
+        inner = lookup(row[key], (path,))
+        if inner:
+            return Cell(name, inner.value)
     return None
 
 
-def find(row: Row, named: str | None, usual: tuple[str, ...], setting: str, origin: str) -> tuple[str, Any] | None:
-    found = lookup(row, (named,) if named else usual)
-    if named and not found:
+def find(row: Row, named: str | None, usual: tuple[str, ...], setting: str, origin: str) -> Cell | None:
+    """Return the cell that the user named in `setting`, which must be there, or else the first with a usual name."""
+    cell = lookup(row, (named,) if named else usual)
+    if named and not cell:
         raise no_column(row, f"no column '{named}'", setting, origin)
-    return found
+    return cell
 
 
 def no_column(row: Row, fault: str, setting: str, origin: str) -> RLReasonError:
@@ -105,4 +116,7 @@ def no_column(row: Row, fault: str, setting: str, origin: str) -> RLReasonError:
 
 
 def spelling(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
+    """Return a cell as text. Booleans, lists and structs are written as JSON."""
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 def column_key(name: str) -> str:
-    """The form in which column names are compared: "Ground Truth " is "ground_truth"."""
+    """Normalise a column's name for comparing: "Ground Truth " is "ground_truth"."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
@@ -42,7 +42,13 @@ def is_readable(path: Path) -> bool:
 
 
 def read_rows(path: Path, headers: Collection[str], is_mapped: bool) -> Rows:
-    """The rows of a file that are not empty. A CSV's header is the line that has most of the folded `headers`."""
+    """Yield the rows of a file that are not empty.
+
+    Args:
+        path: The file, whose ending gives its format.
+        headers: Normalised names. A CSV's header is the line that has most of them.
+        is_mapped: Whether `data.map` is set. Only then is a `.json` file's lone object taken for a row.
+    """
     ending, compression = _endings(path)
     if ending not in _FORMATS:
         raise RLReasonError(
@@ -57,14 +63,17 @@ def read_rows(path: Path, headers: Collection[str], is_mapped: bool) -> Rows:
                 rows = _read_csv(_lines(stream, path), path, headers)
             else:
                 rows = _read_json(_lines(stream, path), path, may_be_one_row=is_mapped or ending != ".json")
-            yield from ((place, row) for place, row in rows if not all(map(is_blank, row.values())))
+            for place, row in rows:
+                if not all(map(is_blank, row.values())):
+                    yield place, row
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise RLReasonError(f"{path}: cannot be read ({error}); check that it is whole and named rightly.") from error
 
 
 def _endings(path: Path) -> tuple[str, str]:
-    """The format's ending, and the compression's if there is one."""
-    *_, inner, outer = "", "", *(suffix.strip().lower() for suffix in path.suffixes)
+    """Return the format's ending, and the compression's if there is one."""
+    suffixes = [suffix.strip().lower() for suffix in path.suffixes]
+    inner, outer = ["", "", *suffixes][-2:]
     return (inner, outer) if outer in _DECOMPRESSORS else (outer, "")
 
 
@@ -95,7 +104,8 @@ class _SpeltFloat(float):
 
 
 def _parse_float(spelling: str) -> float:
-    if repr(number := float(spelling)) == spelling:
+    number = float(spelling)
+    if repr(number) == spelling:
         return number
     spelt = _SpeltFloat(number)
     spelt.spelling = spelling
@@ -124,20 +134,21 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
 
 
 def _read_json(lines: Iterator[str], path: Path, may_be_one_row: bool) -> Rows:
-    """JSON Lines, or an array. Both go by both endings, so the first line tells them apart."""
+    """Read JSON Lines, or an array. Both go by both endings, so the first line tells them apart."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    first, opening = next(filled, (0, "[]"))
+    first_number, first_line = next(filled, (0, "[]"))
     values: Iterable[tuple[str, Any]]
-    if opening.lstrip().startswith("{") and not opening.rstrip().endswith(("{", "[", ",")):
-        head = [(first, opening), *itertools.islice(filled, 1)]
-        values = ((f"line {number}", _decode(line, path, number)) for number, line in itertools.chain(head, filled))
+    if first_line.lstrip().startswith("{") and not first_line.rstrip().endswith(("{", "[", ",")):
+        head = [(first_number, first_line), *itertools.islice(filled, 1)]
         is_one_value = len(head) == 1
+        values = ((f"line {number}", _decode(line, path, number)) for number, line in itertools.chain(head, filled))
     else:
-        document = _decode(opening + "".join(lines), path, first)
+        document = _decode(first_line + "".join(lines), path, first_number)
         is_one_value = not isinstance(document, list)
-        values = (
-            [(f"line {first}", document)] if is_one_value else ((f"item {n}", v) for n, v in enumerate(document, 1))
-        )
+        if is_one_value:
+            values = [(f"line {first_number}", document)]
+        else:
+            values = ((f"item {number}", item) for number, item in enumerate(document, 1))
     if is_one_value and not may_be_one_row:
         raise RLReasonError(
             f"{path} holds one JSON value and no array of rows. Set --data.map rlreason.data.maps:NAME, where NAME is "
@@ -152,32 +163,36 @@ def _read_json(lines: Iterator[str], path: Path, may_be_one_row: bool) -> Rows:
 
 
 def _find_header(lines: list[str], headers: Collection[str]) -> tuple[int, str]:
-    """The first line and the separator that give the most known names, and then the most columns."""
+    """Return the index of the first line that has the most known names, and the separator that parts them."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, separator = candidate
         names = next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True))
+        known_names = sum(column_key(name) in headers for name in names)
         is_filled = bool(lines[index].strip(_SEPARATORS + '" \n'))
-        return sum(column_key(name) in headers for name in names), is_filled, -index, len(names)
+        return known_names, is_filled, -index, len(names)
 
     return max(itertools.product(range(len(lines)), _SEPARATORS), key=merit)
 
 
 def _read_csv(lines: Iterator[str], path: Path, headers: Collection[str]) -> Rows:
     csv.field_size_limit(2**31 - 1)
-    if not (head := list(itertools.islice(lines, _MAX_TITLE_LINES + 1))):
+    head = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
+    if not head:
         return
-    top, separator = _find_header(head, headers)
-    if top:
-        _log.info("%s: the header is on line %d; what stands above it is taken for a title.", path, top + 1)
-    reader = csv.reader(itertools.chain(head[top:], lines), delimiter=separator, skipinitialspace=True, strict=True)
-    number = top + 1
+    title_lines, separator = _find_header(head, headers)
+    number = title_lines + 1
+    if title_lines:
+        _log.info("%s: the header is on line %d; what stands above it is taken for a title.", path, number)
+    body = itertools.chain(head[title_lines:], lines)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         header = [cell.strip() for cell in next(reader)]
-        width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        if len(set(filter(None, header))) < sum(map(bool, header)):
+        names = [name for name in header if name]
+        if len(set(names)) < len(names):
             raise RLReasonError(f"{path}, line {number}: two columns have the same name; rename one.")
-        number = top + reader.line_num + 1
+        width = header.index(names[-1]) + 1 if names else 0
+        number = title_lines + reader.line_num + 1
         for cells in reader:
             stripped = [cell.strip() for cell in cells]
             if any(stripped) and stripped != header:  # files that were joined repeat their header
@@ -187,7 +202,7 @@ def _read_csv(lines: Iterator[str], path: Path, headers: Collection[str]) -> Row
                         f"complete the row, and put cells that contain {separator!r} in quotes."
                     )
                 yield f"line {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            number = top + reader.line_num + 1
+            number = title_lines + reader.line_num + 1
     except csv.Error as error:
         raise RLReasonError(
             f"{path}, line {number}: the row is broken or cut off ({error}); close its quotes, and double inner ones."

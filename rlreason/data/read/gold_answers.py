@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from string import ascii_uppercase as LETTERS
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlreason.data.read.columns import ANSWER_FORMS, spelling
 from rlreason.data.read.files import is_blank
@@ -15,8 +15,13 @@ _LETTER = re.compile(r"(?:option )?\(?([a-z])(?:\s?[).:]\s*(.*))?", re.IGNORECAS
 _SEVERAL = re.compile(r"""[\["'(]*+[A-Z](?:(?:[\s,;"'()]|and)*+[A-Z])++[\]"')]*""")
 
 
+class ChosenOption(NamedTuple):
+    place: int
+    form: str  # the one of `ANSWER_FORMS` in which the gold answer names it
+
+
 def read_gold(value: Any) -> str:
-    """Empty if the cell holds no answer."""
+    """Return the gold answer in a cell, which is empty if there is none."""
     if isinstance(value, dict) and "target" in value:
         value = value["target"]
     if isinstance(value, list) and len(value) == 1:
@@ -27,64 +32,91 @@ def read_gold(value: Any) -> str:
 
 
 def marked_answer(solution: str) -> str | None:
-    """The final answer of a worked solution: what follows #### on its last line, or else its last box."""
+    """Return the final answer of a worked solution: what follows #### on its last line, or else its last box."""
     _, mark, tail = solution.rstrip().rpartition("####")
-    if mark and "\n" in tail.strip():  # a Markdown heading
-        mark = ""
-    text = tail if mark else solution
-    if "\\" in text and (boxed := last_boxed(text)) is not None:
+    is_marked = bool(mark) and "\n" not in tail.strip()  # on an earlier line it is a Markdown heading
+    text = tail if is_marked else solution
+    boxed = last_boxed(text) if "\\" in text else None
+    if boxed is not None:
         return boxed.strip()
-    return tail.strip() if mark else None
+    return tail.strip() if is_marked else None
 
 
-def place_of(gold: str, options: Options, form: str) -> int | None:
-    """The place of the option that the gold answer names, if it is read in one of the `ANSWER_FORMS`."""
-    texts, place = options.texts, -1
+def option_index(gold: str, options: Options, form: str) -> int | None:
+    """Return the place of the option that the gold answer names, if it is read in one of the `ANSWER_FORMS`."""
     if form == "text":
-        for same in (str, lambda text: tidy(text).casefold(), lambda text: plain_number(text) or text):
-            if (wanted := same(gold)) in (candidates := [same(text) for text in texts]):
-                return candidates.index(wanted)
-    elif form != "letter":
-        is_numbered = any(map(str.isdigit, options.labels))  # then the data's own numbers hold, as its letters would
-        if not is_numbered and (number := re.fullmatch(r"(\d{1,2})(?:\.0+)?", gold)):
-            place = int(number[1]) - int(form[-1])
-    elif gold in options.labels:
-        place = options.labels.index(gold)
-    elif letter := _LETTER.fullmatch(tidy(gold)):
-        labels = options.labels if letter[1].upper() in options.labels else LETTERS
-        place = labels.index(letter[1].upper())
-        if letter[2] and not (place < len(texts) and undecorated(letter[2]) == undecorated(texts[place])):  # "E. coli"
-            return None
-    return place if 0 <= place < len(texts) else None
+        place = _index_by_text(gold, options.texts)
+    elif form == "letter":
+        place = _index_by_letter(gold, options)
+    else:
+        place = _index_by_number(gold, options, first=int(form.removeprefix("index_from_")))
+    return place if place is not None and 0 <= place < len(options.texts) else None
+
+
+def _index_by_text(gold: str, texts: tuple[str, ...]) -> int | None:
+    """Compare exactly, then without typesetting and case, then as numbers."""
+    for normalise in (str, lambda text: tidy(text).casefold(), lambda text: plain_number(text) or text):
+        candidates = [normalise(text) for text in texts]
+        wanted = normalise(gold)
+        if wanted in candidates:
+            return candidates.index(wanted)
+    return None
+
+
+def _index_by_letter(gold: str, options: Options) -> int | None:
+    if gold in options.labels:
+        return options.labels.index(gold)
+    match = _LETTER.fullmatch(tidy(gold))
+    if not match:
+        return None
+    letter = match[1].upper()
+    place = options.labels.index(letter) if letter in options.labels else LETTERS.index(letter)
+    if place >= len(options.texts):
+        return None
+    if match[2] and undecorated(match[2]) != undecorated(options.texts[place]):  # "E. coli" is not option E
+        return None
+    return place
+
+
+def _index_by_number(gold: str, options: Options, first: int) -> int | None:
+    if any(map(str.isdigit, options.labels)):  # then the data's own numbers hold, as its letters would
+        return None
+    number = re.fullmatch(r"(\d{1,2})(?:\.0+)?", gold)
+    return int(number[1]) - first if number else None
 
 
 def choose_form(rows: Iterable[tuple[str, Options, str]]) -> str:
-    """The form that fits most of a source's gold answers, each with its options and origin. One row cannot tell."""
-    places: dict[str, list[int | None]] = {form: [] for form in ANSWER_FORMS}
-    seen = []
+    """Return the form that fits most of a source's gold answers, each given with its options and its origin."""
+    readings = []
     for gold, options, origin in rows:
-        seen.append((gold, origin))
-        for form, found in places.items():
-            found.append(place_of(gold, options, form))
-    misses = {form: found.count(None) for form, found in places.items()}
-    best, *rivals = [form for form in ANSWER_FORMS if misses[form] == min(misses.values())]
-    for index, (gold, origin) in enumerate(seen if rivals else []):
-        readings = {form: place for form in (best, *rivals) if (place := places[form][index]) is not None}
-        if len(set(readings.values())) > 1:
-            meanings = " or ".join(f"option {LETTERS[place]} ({form})" for form, place in readings.items())
+        places = {form: option_index(gold, options, form) for form in ANSWER_FORMS}
+        readings.append((gold, origin, {form: place for form, place in places.items() if place is not None}))
+    fits = {form: sum(form in found for _, _, found in readings) for form in ANSWER_FORMS}
+    best_forms = [form for form in ANSWER_FORMS if fits[form] == max(fits.values())]
+    for gold, origin, found in readings:
+        rivals = {form: found[form] for form in best_forms if form in found}
+        if len(set(rivals.values())) > 1:
+            meanings = " or ".join(f"option {LETTERS[place]} ({form})" for form, place in rivals.items())
             raise RLReasonError(
                 f"{origin}: the gold answer {gold!r:.40} may mean {meanings}, and no other row tells which; "
-                f"set --data.answer_form {' or '.join(readings)}."
+                f"set --data.answer_form {' or '.join(rivals)}."
             )
-    return best
+    return best_forms[0]
 
 
-def chosen_place(gold: str, options: Options, form: str) -> tuple[int, str] | None:
-    """The place and the form that gave it. Letters and texts may be mixed in, but a stray number is not guessed at."""
-    others = ["letter"] if form.startswith("index") and plain_number(gold) is not None else ["letter", "text"]
-    found = ((place_of(gold, options, each), each) for each in (form, *others))
-    return next(((place, each) for place, each in found if place is not None), None)
+def chosen_option(gold: str, options: Options, form: str) -> ChosenOption | None:
+    """Read a gold answer in the source's form, or else as a letter or a text. Among indices, a number is no text."""
+    forms = [form, "letter"]
+    if not form.startswith("index") or plain_number(gold) is None:
+        forms.append("text")
+    for each in forms:
+        place = option_index(gold, options, each)
+        if place is not None:
+            return ChosenOption(place, each)
+    return None
 
 
 def names_several(gold: str, options: Options) -> bool:
-    return bool(_SEVERAL.fullmatch(gold)) and set(re.findall("[A-Z]", gold)) <= set(LETTERS[: len(options.texts)])
+    """Tell whether the gold answer is a list of the options' letters, such as "A, C"."""
+    letters = set(re.findall("[A-Z]", gold))
+    return bool(_SEVERAL.fullmatch(gold)) and letters <= set(LETTERS[: len(options.texts)])

@@ -6,12 +6,12 @@ import itertools
 import json
 import re
 from ast import literal_eval
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_lowercase
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
-from rlreason.data.read.columns import keys_by_fold, lookup, spelling
+from rlreason.data.read.columns import keys_by_name, lookup, spelling
 from rlreason.data.read.files import is_blank
 
 _NUMBERS = [str(number) for number in range(1, len(LETTERS) + 1)]
@@ -35,42 +35,58 @@ class Options(NamedTuple):
 
 
 def read_options(cell: Any) -> Options | None:
-    """None unless the cell holds two options or more."""
-    if isinstance(cell, str):
-        cell = _split(cell.strip())
-    labels: Any = []
-    if isinstance(cell, dict) and (texts := lookup(cell, ("text",))):
-        cell, labels = texts[1], (lookup(cell, ("label",)) or ("", []))[1]
-    elif isinstance(cell, dict) and all(len(key) == 1 for key in cell):
-        labels, cell = list(cell), list(cell.values())
-    elif isinstance(cell, list) and all(lookup(item, ("text", "value")) for item in cell):
-        labels = [found[1] for item in cell if (found := lookup(item, ("label", "key")))]
-        cell = [found[1] for item in cell if (found := lookup(item, ("text", "value")))]
-    if not isinstance(cell, list) or any(isinstance(item, list | dict | bytes) for item in cell):
+    """Return the options in a cell, or None if it holds fewer than two."""
+    values, given_labels = _values_and_labels(_parse_text(cell.strip()) if isinstance(cell, str) else cell)
+    if not isinstance(values, list) or any(isinstance(value, list | dict | bytes) for value in values):
         return None
-    items = ["" if is_blank(item) else spelling(item).strip() for item in cell]
-    labels = [str(label).strip().upper() for label in labels] if isinstance(labels, list) else []
-    if len(labels) != len(items):
-        labels = []
-    elif sorted(labels) == list(LETTERS[: len(labels)]):
-        labels, items = sorted(labels), [item for _, item in sorted(zip(labels, items, strict=True))]
-    while items and not items[-1]:  # a table has as many columns as its longest row needs
-        items.pop()
-    if len(items) < 2:
+    texts = ["" if is_blank(value) else spelling(value).strip() for value in values]
+    labels = []
+    if isinstance(given_labels, list) and len(given_labels) == len(texts):
+        labels = [str(label).strip().upper() for label in given_labels]
+    if labels and sorted(labels) == list(LETTERS[: len(labels)]):
+        texts = [text for _, text in sorted(zip(labels, texts, strict=True))]
+        labels.sort()
+    while texts and not texts[-1]:  # a table has as many columns as its longest row needs
+        texts.pop()
+    if len(texts) < 2:
         return None
-    if own := own_labels(items):
-        labels, items = labels or own, [_LABEL.sub("", item, count=1) for item in items]
-    return Options(tuple(items), tuple(labels[: len(items)]))
+    leading = leading_labels(texts)
+    if leading:
+        labels = labels or leading
+        texts = [_LABEL.sub("", text, count=1) for text in texts]
+    return Options(tuple(texts), tuple(labels[: len(texts)]))
 
 
-def own_labels(items: Sequence[str]) -> list[str]:
-    """The labels with which all the items begin, as in "A)21"."""
-    labels = ["".join(found.groups("")).upper() if (found := _LABEL.match(item)) else "" for item in items]
-    return labels if labels in (list(LETTERS[: len(items)]), _NUMBERS[: len(items)]) else []
+def _values_and_labels(cell: Any) -> tuple[Any, Any]:
+    """Take apart a struct of two lists, a mapping from letters, or a list of structs. Anything else has no labels."""
+    texts = lookup(cell, ("text",))
+    if texts:
+        labels = lookup(cell, ("label",))
+        return texts.value, labels.value if labels else None
+    if isinstance(cell, dict) and all(len(key) == 1 for key in cell):
+        return list(cell.values()), list(cell)
+    if isinstance(cell, list):
+        values = _fields(cell, ("text", "value"))
+        if len(values) == len(cell):
+            return values, _fields(cell, ("label", "key"))
+    return cell, None
 
 
-def _split(text: str) -> Any:
-    """Options that were saved as one text: JSON, a printed list, "a) 3, b) 4", or one to a line or between bars."""
+def _fields(structs: list[Any], names: tuple[str, ...]) -> list[Any]:
+    cells = (lookup(struct, names) for struct in structs)
+    return [cell.value for cell in cells if cell]
+
+
+def leading_labels(texts: Sequence[str]) -> list[str]:
+    """Return the labels with which the texts begin, as in "A)21", if they count from A or from 1."""
+    matches = map(_LABEL.match, texts)
+    labels = ["".join(match.groups("")).upper() for match in matches if match]
+    is_in_order = labels in (list(LETTERS[: len(texts)]), _NUMBERS[: len(texts)])
+    return labels if is_in_order and len(labels) == len(texts) else []
+
+
+def _parse_text(text: str) -> Any:
+    """Split options that were saved as one text: JSON, a printed list, "a) 3, b) 4", lines, or parts between bars."""
     if text.startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text)
@@ -78,59 +94,85 @@ def _split(text: str) -> Any:
             if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", text)):
                 return [literal_eval(quoted) for quoted in _QUOTED.findall(text)]
         return None
-    items = [item.strip() for item in text.split("\n" if "\n" in text else "|") if item.strip()]
-    if "\n" in text or (len(items) > 1 and own_labels(items)):
-        return items
-    return [option.removesuffix(" |") for option in listed_options(text, _IN_A_CELL)] or items
+    separator = "\n" if "\n" in text else "|"
+    parts = [part.strip() for part in text.split(separator) if part.strip()]
+    if separator == "\n" or (len(parts) > 1 and leading_labels(parts)):
+        return parts
+    return [option.removesuffix(" |") for option in listed_options(text, _IN_A_CELL)] or parts
 
 
 @functools.lru_cache(maxsize=256)
 def option_columns(keys: tuple[str, ...]) -> list[str]:
-    """The keys of a row that has a column for each option, such as A to D, or option_1 and option_2."""
-    by_fold = keys_by_fold(keys)
+    """Return the keys of a row that has a column for each option, such as A to D, or option_1 and option_2."""
+    by_name = keys_by_name(keys)
     for prefix in ("option_", "option", "choice_", "choice", "op", ""):
-        for suffixes in [ascii_lowercase] if prefix in ("op", "") else [ascii_lowercase, ["0", *_NUMBERS], _NUMBERS]:
-            names = list(itertools.takewhile(by_fold.__contains__, (prefix + suffix for suffix in suffixes)))
+        numberings: list[Sequence[str]] = [ascii_lowercase]
+        if prefix not in ("op", ""):
+            numberings += [["0", *_NUMBERS], _NUMBERS]
+        for suffixes in numberings:
+            names = list(itertools.takewhile(by_name.__contains__, (prefix + suffix for suffix in suffixes)))
             if len(names) > 1:
-                return [by_fold[name] for name in names]
+                return [by_name[name] for name in names]
     return []
 
 
-def listed_options(question: str, listings: Sequence[re.Pattern[str]] = _IN_A_QUESTION) -> tuple[str, ...]:
-    """The options that a question itself lists under letters. Of several lists the last counts, as examples precede."""
-    for listing in listings:
-        runs: list[list[re.Match[str]]] = [[]]
-        for label in listing.finditer(question):
-            if label[1] in "Aa":
-                runs.append([label])
-            elif LETTERS.index(label[1].upper()) == len(runs[-1]):
-                runs[-1].append(label)
-        if run := next((run for run in reversed(runs) if len(run) > 1), None):
-            texts = [question[label.end() : following.start()] for label, following in itertools.pairwise(run)]
-            texts.append(question[run[-1].end() :].strip().partition("\n")[0])
-            if all(stripped := tuple(text.strip().rstrip(" ,;") for text in texts)):
-                return stripped
+def listed_options(text: str, label_styles: Sequence[re.Pattern[str]] = _IN_A_QUESTION) -> tuple[str, ...]:
+    """Return the options that a text lists under letters, in the first of the styles that finds any."""
+    for style in label_styles:
+        labels = _last_list(style.finditer(text))
+        if not labels:
+            continue
+        parts = [text[label.end() : following.start()] for label, following in itertools.pairwise(labels)]
+        last_part, _, _ = text[labels[-1].end() :].strip().partition("\n")
+        options = tuple(part.strip().rstrip(" ,;") for part in [*parts, last_part])
+        if all(options):
+            return options
     return ()
 
 
+def _last_list(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
+    """Return the last run of two or more labels that count from A. Those before it belong to examples."""
+    last: list[re.Match[str]] = []
+    run: list[re.Match[str]] = []
+    for label in labels:
+        place = LETTERS.index(label[1].upper())
+        if place == 0:
+            run = [label]
+        elif place == len(run):
+            run.append(label)
+            last = run
+    return last
+
+
 def order_shown(question: str, texts: Sequence[str]) -> list[int] | None:
-    """The places of the options in the order in which the question lists them under letters, if it does."""
-    bare, start = undecorated(question), 0
+    """Return the places of the options in the order in which the question lists them, or None if it does not."""
+    if _holds_in_order(question, texts):
+        return list(range(len(texts)))
+    listed = list(map(undecorated, listed_options(question)))
+    given = list(map(undecorated, texts))
+    if sorted(listed) != sorted(given):
+        return None
+    return [given.index(text) for text in listed]
+
+
+def _holds_in_order(question: str, texts: Sequence[str]) -> bool:
+    """Tell whether each option stands in the question after its letter, however the two are typeset."""
+    bare = undecorated(question)
+    start = 0
     for letter, text in zip(LETTERS, texts, strict=False):
         start = bare.find(letter + undecorated(text), start)
-        if start < 0 or not re.search(rf"(?<![A-Za-z]){letter}[ *}}]{{0,2}}[-).:\]]", question):  # "ABC" has no label
-            break
-    else:
-        return list(range(len(texts)))
-    listed, given = list(map(undecorated, listed_options(question))), list(map(undecorated, texts))
-    return [given.index(text) for text in listed] if sorted(listed) == sorted(given) else None
+        is_label = re.search(rf"(?<![A-Za-z]){letter}[ *}}]{{0,2}}[-).:\]]", question)  # and no corner of "ABC"
+        if start < 0 or not is_label:
+            return False
+    return True
 
 
 def with_options(question: str, texts: Sequence[str]) -> str:
+    """Add the options to the question, each on a line after its letter."""
     lines = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False))
     return f"{question.rstrip()}\n\n{lines}" if question.strip() else lines
 
 
 def undecorated(text: str) -> str:
-    """The text without the spaces, brackets and type styles in which two listings of an option differ."""
+    """Remove the spaces, brackets and type styles in which two listings of an option differ."""
     return _DECORATION.sub("", text)

@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(r"(\\[A-Za-z]+)?\{([^\W\d][\w. ]*)\}")
 
 
 def read_prompt(value: Any, where: str, images: int) -> tuple[RowPrompt, list[Message]]:
-    """The prompt up to the user's last words, and the assistant's turns that follow them."""
+    """Return the prompt up to the user's last words, and the assistant's turns that follow them."""
     if is_blank(value):
         raise RLReasonError(f"{where}: the prompt is empty; fill it in or remove the row.")
     if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value):
@@ -46,19 +46,17 @@ def read_prompt(value: Any, where: str, images: int) -> tuple[RowPrompt, list[Me
 
 def _turn(turn: Message, where: str, images: int) -> Message:
     role = str(turn.get("role") or turn.get("from"))
-    role = (
-        _ROLES.get(column_key(role), column_key(role))
-        if column_key(role) in (*_ROLES, "system", "user", "assistant")
-        else role
-    )
+    if column_key(role) in (*_ROLES, "system", "user", "assistant"):
+        role = _ROLES.get(column_key(role), column_key(role))
     if not turn.get("role") and role not in ("system", *_ROLES.values()):
         raise RLReasonError(f"{where}: a turn is from {role!r:.40}; write 'system', 'human' or 'gpt'.")
     others = {key: value for key, value in turn.items() if key not in ("role", "content", "from", "value")}
-    return {"role": role, "content": _content(turn.get("content") or turn.get("value") or "", where, images), **others}
+    content = turn.get("content") or turn.get("value") or ""
+    return {"role": role, "content": _content(content, where, images), **others}
 
 
 def _content(content: Any, where: str, images: int) -> str | list[dict[str, str]]:
-    """Text, or parts in which an image only marks the place of the next picture of the image column."""
+    """Return text, or parts in which an image only marks the place of the next picture of the image column."""
     if isinstance(content, str):
         if not (images and _IMAGE_MARK.search(content)):
             return content
@@ -80,7 +78,7 @@ def whole_text(prompt: RowPrompt) -> str:
 
 
 def question_of(prompt: RowPrompt) -> str:
-    """The text of the last user turn."""
+    """Return the text of the last user turn."""
     return prompt if isinstance(prompt, str) else message_text(_last_user_turn(prompt))
 
 
@@ -89,7 +87,7 @@ def _last_user_turn(turns: list[Message]) -> Message:
 
 
 def with_question(prompt: RowPrompt, change: Callable[[str], str]) -> RowPrompt:
-    """The prompt with the last text of its last user turn changed."""
+    """Return the prompt with the last text of its last user turn changed."""
     if isinstance(prompt, str):
         return change(prompt)
     prompt = copy.deepcopy(prompt)
@@ -104,13 +102,16 @@ def with_question(prompt: RowPrompt, change: Callable[[str], str]) -> RowPrompt:
     return prompt
 
 
-def dress(problem: Problem, system_prompt: str | None, template: str | None) -> Problem:
-    """The problem with the run's system prompt, and its last user turn put into the template."""
-    prompt = with_question(problem.prompt, lambda text: _fill(template, text, problem)) if template else problem.prompt
+def with_instructions(problem: Problem, system_prompt: str | None, template: str | None) -> Problem:
+    """Return the problem with the run's system prompt, and with its last user turn put into the template."""
+    prompt = problem.prompt
+    if template:
+        prompt = with_question(prompt, lambda text: _fill(template, text, problem))
     return replace(problem, prompt=prompt, system_prompt=system_prompt or problem.system_prompt)
 
 
 def columns_in(template: str) -> frozenset[str]:
+    """Return the normalised names of the columns that a template fills in."""
     names = [name for command, name in _PLACEHOLDER.findall(template) if not command and name != "prompt"]
     return frozenset([*map(column_key, names), *map(head_of, names)])
 
@@ -121,8 +122,9 @@ def _fill(template: str, prompt: str, problem: Problem) -> str:
         if name == "prompt":
             return (command or "") + prompt
         # In \boxed{answer} the braces are LaTeX's, and filling them in would give the answer away.
-        if command or not (found := lookup(problem.columns, (name,))):
+        cell = None if command else lookup(problem.columns, (name,))
+        if not cell:
             return match[0]
-        return "" if found[1] is None else spelling(found[1])
+        return "" if cell.value is None else spelling(cell.value)
 
     return _PLACEHOLDER.sub(substitute, template)

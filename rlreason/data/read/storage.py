@@ -14,7 +14,7 @@ from rlreason.errors import RLReasonError
 LONG_CELL = 512  # characters
 
 
-class _Cell(NamedTuple):
+class _StoredCell(NamedTuple):
     store: "CellStore"
     offset: int
     size: int
@@ -24,7 +24,7 @@ class CellStore:
     """The long cells of one source. Its file has no name, so nothing is left behind however the process ends."""
 
     def __init__(self, kept: Collection[str]) -> None:
-        self._kept = kept  # the folded names of columns that are held in memory in any case
+        self._kept = kept  # the normalised names of columns that are held in memory in any case
 
     @functools.cached_property
     def file(self) -> IO[bytes]:
@@ -32,16 +32,18 @@ class CellStore:
         weakref.finalize(self, file.raw.close)  # a buffer that could not be written is not tried again
         return file
 
-    def lighten(self, row: Row) -> Row:
+    def offload(self, row: Row) -> Row:
+        """Write the row's long cells to the file, and return a row that reads them from there."""
         stored = {}
         for key, value in row.items():
-            if (text := _long_json(value)) and column_key(key) not in self._kept:
+            text = _long_json(value)
+            if text and column_key(key) not in self._kept:
                 stored[key] = self._write(text.encode())
         return _StoredRow(row | stored) if stored else row
 
-    def _write(self, data: bytes) -> _Cell:
+    def _write(self, data: bytes) -> _StoredCell:
         try:
-            cell = _Cell(self, self.file.tell(), len(data))
+            cell = _StoredCell(self, self.file.tell(), len(data))
             self.file.write(data)
             self.file.flush()
         except OSError as error:
@@ -53,7 +55,7 @@ class CellStore:
 
 
 def _long_json(value: Any) -> str | None:
-    """None if the cell is short, or if JSON would not give it back as it is."""
+    """Return a cell as JSON, or None if it is short or JSON would not give it back as it is."""
     if isinstance(value, str):
         return json.dumps(value) if len(value) > LONG_CELL else None
     if not isinstance(value, list | dict):
@@ -63,7 +65,7 @@ def _long_json(value: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=1)  # the completions of a group ask for the same cell in turn, and share one copy
-def _read(cell: _Cell) -> Any:
+def _read(cell: _StoredCell) -> Any:
     return json.loads(os.pread(cell.store.file.fileno(), cell.size, cell.offset))
 
 
@@ -74,7 +76,7 @@ class _StoredRow(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        return _read(value) if isinstance(value, _Cell) else value
+        return _read(value) if isinstance(value, _StoredCell) else value
 
     def __iter__(self) -> Iterator[str]:
         """Overriding this makes `dict(row)`, `**row`, `|` and `copy` go through `__getitem__`."""
@@ -97,5 +99,9 @@ class _StoredRow(dict[str, Any]):
             self[key] = self[key]
         return super().pop(key, *default)
 
-    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
-    setdefault, popitem = MutableMapping.setdefault, MutableMapping.popitem
+    # Unlike dict's own, these go through `__getitem__`.
+    get = Mapping.get  # type: ignore[assignment]
+    items = Mapping.items  # type: ignore[assignment]
+    values = Mapping.values  # type: ignore[assignment]
+    setdefault = MutableMapping.setdefault
+    popitem = MutableMapping.popitem
