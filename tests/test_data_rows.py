@@ -71,6 +71,7 @@ MULTIPLE_CHOICE = {
     "C-Eval": {"question": Q, "A": "trout", "B": "otter", "C": "wren", "answer": "B"},
     "a sheet": {"Question": Q, "Option A": "trout", "Option B": "otter", "Option C": "wren", "Answer": " (b)"},
     "one line": {"question": Q, "choices": "A) trout,B) otter; C) wren", "answer": "B"},
+    "one left empty": {"question": Q, "choices": "A) trout, B) otter, C) wren, D) ", "answer": "B"},
     "lettered bars": {"question": Q, "choices": "A) trout | B) otter | C) wren", "answer": "B"},
     "bars": {"question": Q, "choices": "trout | otter | wren", "answer": "B. otter"},
     "lines": {"question": Q, "choices": "A. trout\r\nB. otter\r\nC. wren", "answer": "Otter"},
@@ -308,11 +309,11 @@ def test_countdown_pays_an_expression_and_not_the_target(load):
     assert (named.answer, named.checker) == ("19", None)
 
 
-@pytest.mark.filterwarnings("ignore:.*not shown 'nums'")
 def test_a_target_beside_numbers_is_doubted_only_if_the_question_holds_it(load):
+    template = "{prompt} {nums}"
     with pytest.warns(UserWarning, match="the target is in the question"):
-        load({"prompt": "Make 19.", "nums": [2, 5, 9], "target": 19})
-    assert load({"prompt": "Add 2, 5 and 9.", "nums": [2, 5, 9], "target": 16})[0].answer == "16"
+        load({"prompt": "Make 19.", "nums": [2, 5, 9], "target": 19}, prompt_template=template)
+    assert load({"prompt": "Add these.", "nums": [2, 5, 9], "target": 16}, prompt_template=template)[0].answer == "16"
 
 
 SHAREGPT = [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}, {"from": "gpt", "value": r"\boxed{42}"}]

@@ -125,7 +125,7 @@ def listed_options(text: str, label_styles: Sequence[re.Pattern[str]] = _IN_A_QU
         parts = [text[label.end() : following.start()] for label, following in itertools.pairwise(labels)]
         last_part, _, _ = text[labels[-1].end() :].strip().partition("\n")
         options = tuple(part.strip().rstrip(" ,;") for part in [*parts, last_part])
-        if all(options):
+        if all(options) or label_styles is _IN_A_CELL:  # a sheet may leave its last options empty
             return options
     return ()
 
