@@ -1,8 +1,10 @@
 """The errors that a user can mend. The command line prints them as one line, without a traceback."""
 
+import asyncio
 import difflib
 import errno
 import importlib
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +29,39 @@ class Stopped(SystemExit):
 
     def __init__(self, code: int = 1) -> None:
         super().__init__(code)
+
+
+class UserCodeError(RLReasonError):
+    """A user's code raised, exited or ran out of time. `__cause__` says which."""
+
+
+class Overdue(BaseException):
+    """Breaks off a call at its limit, whose seconds are the argument. A user's `except Exception` lets it through."""
+
+
+@contextmanager
+def user_code(what: str, advice: str = "") -> Iterator[None]:
+    """The boundary around a user's code: any failure but an `RLReasonError` leaves it as a `UserCodeError`."""
+    try:
+        yield
+    except RLReasonError:
+        raise
+    except Overdue as overdue:
+        message = f"{what} did not finish in {overdue.args[0]:g} seconds. Mend it, or raise model.reward_timeout."
+        raise UserCodeError(message) from overdue
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        raise UserCodeError(f"{what} raised {_describe(error)}. {advice}".strip()) from error
+
+
+def _describe(error: BaseException) -> str:
+    """Name the exception, and the last line that ran in the first of the user's files that it passed through."""
+    summary = f"{type(error).__name__} ({' '.join(str(error).split()):.400})"
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("rlreason", *sys.stdlib_module_names)
+    ]
+    return f"{summary} in {places[0][0]}, line {dict(places)[places[0][0]]}" if places else summary
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -12,22 +12,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlreason.errors import RLReasonError, import_extra, suggestion
+from rlreason.errors import RLReasonError, import_extra, suggestion, user_code
 
 
 def import_object(reference: str) -> Any:
     """The object named by `file.py:name`, `package.module:name` or `package.module.name`."""
     location, _, name = reference.rpartition(":" if ":" in reference else ".")
-    try:
-        with contextlib.chdir(Path.cwd()):  # wherever the module goes, the run's relative paths stay valid
-            module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
-    except RLReasonError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise RLReasonError(
-            f"Cannot import '{reference}' ({type(error).__name__}: {error}). "
-            "Write it as file.py:name or package.module:name, and check that the file runs."
-        ) from error
+    advice = "Write it as file.py:name or package.module:name, and check that the file runs."
+    with user_code(f"Importing '{reference}'", advice), contextlib.chdir(Path.cwd()):
+        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     if not hasattr(module, name):
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise RLReasonError(f"'{location}' defines no '{name}'. {suggestion(name, public)}")

@@ -1,7 +1,6 @@
 """One episode, as messages."""
 
 import inspect
-import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,11 +10,10 @@ from functools import partial
 from typing import Any
 
 from rlreason.envs.rules import Rules
-from rlreason.envs.runners import InTurn, OwnThread
-from rlreason.errors import RLReasonError, printable, require, suggestion
+from rlreason.envs.runner import Runner
+from rlreason.errors import Overdue, RLReasonError, UserCodeError, require, suggestion, user_code
 from rlreason.problem import Episode, Message, Problem
 from rlreason.rewards.arguments import own_copy
-from rlreason.rewards.time_limit import Overdue
 
 
 class EndEpisode(Exception):
@@ -30,7 +28,7 @@ class Dialogue:
         self._environment: Any = None
         self._is_closed = False
         self.is_over = False  # by the environment's choice
-        self.runner = OwnThread() if rules.concurrent else InTurn()
+        self.runner = Runner(rules.concurrent)
 
     @property
     def environment(self) -> Any:
@@ -94,25 +92,27 @@ class Dialogue:
         return self._result(name, partial(tools[name], **_own(arguments)), tools[name] is not self.rules.self_timed)
 
     def _result(self, name: str, call: Callable[[], Any], limited: bool = True) -> Any:
-        seconds = self.rules.tool_timeout
         try:
-            result = self.runner.call(call, seconds if limited else None)
-            return None if result is None else _text(result)  # this can fail too, as for a number of 5,000 digits
-        except EndEpisode as end:
+            with user_code(name):
+                result = self.runner.call(call, self.rules.tool_timeout if limited else None)
+                return None if result is None else _text(result)  # this can fail too, as for a number of 5,000 digits
+        except UserCodeError as failure:
+            return self._reply_to_error(name, failure.__cause__)
+
+    def _reply_to_error(self, name: str, error: BaseException | None) -> str | dict[str, str]:
+        if isinstance(error, EndEpisode):
             self.is_over = True
-            return str(end)
-        except RLReasonError:
-            raise
-        except (Overdue, TimeoutError) as error:
-            return self._error("timeout", str(error) or f"{name} did not finish in {seconds:g} seconds.")
-        except (Exception, SystemExit) as error:
-            # Python shows each warning once. Without it, a bug in a tool would look like the model's mistake.
-            warnings.warn(
-                f"The tool {name} raised {type(error).__name__}. The model is told, and samples.jsonl has the text."
-                + self._thread_hint(error),
-                stacklevel=1,
-            )
-            return self._error("exception", str(error) or type(error).__name__)
+            return str(error)
+        if isinstance(error, Overdue | TimeoutError):
+            own_words = str(error) if isinstance(error, TimeoutError) else ""
+            return self._error("timeout", own_words or f"{name} did not finish in {self.rules.tool_timeout:g} seconds.")
+        # Python shows each warning once. Without it, a bug in a tool would look like the model's mistake.
+        warnings.warn(
+            f"The tool {name} raised {type(error).__name__}. The model is told, and samples.jsonl has the text."
+            + self._thread_hint(error),
+            stacklevel=1,
+        )
+        return self._error("exception", str(error) or type(error).__name__)
 
     def _error(self, kind: str, text: str) -> dict[str, str]:
         self.episode.errors.append(kind)
@@ -120,21 +120,15 @@ class Dialogue:
 
     def _required(self, name: str, call: Callable[[], Any]) -> Any:
         """The model has no part in these calls, so their failure stops the run."""
-        what, seconds = f"{self.problem.origin}: the environment's {name}", self.rules.reward_timeout
         try:
-            return self.runner.call(call, seconds)
-        except Overdue:
-            raise RLReasonError(
-                f"{what} did not finish in {seconds or math.inf:g} seconds. Mend it, or raise model.reward_timeout."
-            ) from None
-        except (Exception, SystemExit) as error:
+            with user_code(f"{self.problem.origin}: the environment's {name}"):
+                return self.runner.call(call, self.rules.reward_timeout)
+        except UserCodeError as failure:
+            error = failure.__cause__
             hint = " It is given every column of the row, so let it take **kwargs." if "keyword" in str(error) else ""
-            text = printable(error).rstrip(".")
-            raise RLReasonError(
-                f"{what} raised {type(error).__name__}: {text}.{hint}{self._thread_hint(error)}"
-            ) from error
+            raise RLReasonError(f"{failure}{hint}{self._thread_hint(error)}") from error
 
-    def _thread_hint(self, error: BaseException) -> str:
+    def _thread_hint(self, error: BaseException | None) -> str:
         if self.rules.concurrent and re.search(r"\bthreads?\b", str(error), re.IGNORECASE):
             return " The error is about threads: model.concurrent_tools false keeps the calls on the main one."
         return ""

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from rlreason.errors import RLReasonError, require
+from rlreason.errors import RLReasonError, require, user_code
 from rlreason.imports import import_object
 from rlreason.sandbox import python_tool
 
@@ -83,13 +83,9 @@ def _callable(given: Any, setting: str) -> Tool:
 
 
 def _example(factory: Callable[[], Any]) -> Any:
-    try:
+    advice = "If it cannot be made without arguments, give them defaults, or name a function that makes it."
+    with user_code("model.environment", advice):
         example = factory()
-    except Exception as error:
-        raise RLReasonError(
-            f"model.environment cannot be made without arguments ({type(error).__name__}: {error}). "
-            "Give its arguments defaults, or name a function that makes it."
-        ) from error
     require(
         callable(getattr(example, "reset", None)),
         f"model.environment: {type(example).__name__} needs a method reset(self, **row), which starts an episode.",

@@ -1,7 +1,8 @@
 """What a user's reward is given: TRL's keywords for a batch, or verl's for one completion."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from rlreason.problem import Completion, Message
@@ -9,16 +10,14 @@ from rlreason.problem import Completion, Message
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl's batch form adds an s to each
 
 
-def trl_arguments(completions: Sequence[Completion], columns: Collection[str], messages: bool | None) -> dict[str, Any]:
-    """A list for each keyword. `messages` forces conversations or texts; None follows the data."""
-    problems = [completion.problem for completion in completions]
-    names = [name for name in columns if name not in ("prompt", "completion")]
+def trl_getters(columns: Collection[str], messages: bool | None) -> dict[str, Callable[[Completion], Any]]:
+    """For each keyword, what gives a completion's item. `messages` forces conversations or texts."""
     return {
-        **{name: [problem.columns.get(name) for problem in problems] for name in names},
-        "answer": [p.answer if p.columns.get("answer") is None else p.columns["answer"] for p in problems],
-        "prompts": [_prompt(completion, messages) for completion in completions],
-        "completions": [_reply(completion, messages) for completion in completions],
-        "completion_ids": [None if c.token_ids is None else list(c.token_ids) for c in completions],
+        **{name: partial(_cell, name) for name in columns if name not in ("prompt", "completion")},
+        "answer": lambda c: c.problem.answer if c.problem.columns.get("answer") is None else _cell("answer", c),
+        "prompts": lambda c: own_copy(_prompt(c, messages)),
+        "completions": lambda c: own_copy(_reply(c, messages)),
+        "completion_ids": lambda c: None if c.token_ids is None else list(c.token_ids),
     }
 
 
@@ -38,6 +37,10 @@ def verl_arguments(completion: Completion) -> dict[str, Any]:
 def own_copy(cell: Any) -> Any:
     """A function may change its arguments, which must not change the data set."""
     return copy.deepcopy(cell) if isinstance(cell, list | dict) else cell
+
+
+def _cell(name: str, completion: Completion) -> Any:
+    return own_copy(completion.problem.columns.get(name))
 
 
 def _prompt(completion: Completion, messages: bool | None) -> str | list[Message]:

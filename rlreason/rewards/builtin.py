@@ -1,75 +1,133 @@
-"""The built-in rewards. Each but `tests` scores one reading; its keyword arguments are its options."""
+"""The built-in rewards."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from rlreason.errors import RLReasonError
-from rlreason.problem import Completion, Verdict
-from rlreason.rewards.answers import opens_thinking
-from rlreason.rewards.code.programs import tests
-from rlreason.rewards.maths.verifier import Comparison
+from rlreason.errors import require
+from rlreason.problem import Problem
+from rlreason.rewards.answers import opens_thinking, tidy
+from rlreason.rewards.base import BuiltIn, ParsedCompletion
+from rlreason.rewards.code.programs import PassesTests
+from rlreason.rewards.maths.gold_check import check_golds
+from rlreason.rewards.maths.verifier import Case
+
+
+class Correct(BuiltIn):
+    """1 if the final answer equals the gold answer. It also gives equal answers one key in their judgements."""
+
+    def check_problems(self, problems: Sequence[Problem]) -> None:
+        unchecked = [problem for problem in problems if problem.checker is None]
+        missing = [problem for problem in unchecked if problem.answer is None]
+        require(
+            len(missing) < len(unchecked),
+            f"The reward 'correct' needs gold answers, and the data has none (see {problems[0].origin}). "
+            "Name the answer column, or choose other rewards.",
+        )
+        if missing:
+            warnings.warn(
+                f"'correct' does not apply to {len(missing)} of {len(problems)} rows checked, which have no gold "
+                f"answer. The first is {missing[0].origin}.",
+                stacklevel=3,
+            )
+        self.context.verifier.start()
+        golds: dict[str, dict[str, None]] = {}
+        for problem in unchecked:
+            if problem.answer is not None and not problem.choices:
+                golds.setdefault(problem.answer_marker or self.context.answer_marker, {})[problem.answer] = None
+        for marker, values in golds.items():
+            check_golds(values, marker, self.context.verifier)
+
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
+        values: list[float | None] = []
+        cases = {}
+        for place, parsed in enumerate(parsed_completions):
+            problem = parsed.completion.problem
+            values.append(0.0 if problem.checker is None and problem.answer is not None else None)
+            if parsed.answer is not None and problem.answer is not None:
+                cases[place] = Case(tidy(problem.answer), parsed.answer, tuple(problem.choices))
+        comparisons = self.context.verifier.compare(cases.values())
+        for place, case in cases.items():
+            judgement, comparison = parsed_completions[place].judgement, comparisons[case]
+            judgement.answer, judgement.timed_out = comparison.key, comparison.timed_out
+            values[place] = float(comparison.correct)
+        return values
 
 
 @dataclass
-class Reading:
-    """What is found out once about a completion, for all rewards."""
+class Format(BuiltIn):
+    think: bool = False
 
-    completion: Completion
-    token_limit: int | None
-    final_text: str  # what follows the thinking; empty if an episode ran out of turns
-    answer: str | None = None
-    verdict: Verdict | None = None
-    comparison: Comparison | None = None
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[bool]:
+        return [self._is_well_formed(parsed) for parsed in parsed_completions]
 
-
-def correct(reading: Reading) -> float | None:
-    problem = reading.completion.problem
-    if problem.checker is not None or problem.answer is None:
-        return None
-    return float(reading.comparison is not None and reading.comparison.correct)
+    def _is_well_formed(self, parsed: ParsedCompletion) -> bool:
+        completion = parsed.completion
+        if self.think or opens_thinking(completion.prefill):
+            turn = ("".join(completion.prefill.partition("<think>")[1:]) + completion.text).lstrip()
+            if not (turn.startswith("<think>") and turn.count("<think>") == turn.count("</think>") == 1):
+                return False
+        checker = completion.problem.checker
+        return parsed.answer is not None if checker is None else checker.well_formed(parsed.final_text)
 
 
-def well_formed(reading: Reading, *, think: bool = False) -> float:
-    completion = reading.completion
-    if think or opens_thinking(completion.prefill):
-        turn = ("".join(completion.prefill.partition("<think>")[1:]) + completion.text).lstrip()
-        if not (turn.startswith("<think>") and turn.count("<think>") == turn.count("</think>") == 1):
-            return 0.0
-    checker = completion.problem.checker
-    return float(reading.answer is not None if checker is None else checker.well_formed(reading.final_text))
-
-
-def length(reading: Reading, *, start: float = 0.0) -> float:
+@dataclass
+class Length(BuiltIn):
     """1 up to `start` tokens, then falling to 0 at the limit: DAPO's soft overlong penalty, plus 1."""
-    ids, limit = reading.completion.token_ids, reading.token_limit
-    if ids is None:
-        raise RLReasonError("The reward 'length' counts tokens, and these completions are only text. Leave it out.")
-    assert limit is not None
-    start = start * limit if start < 1 else start
-    return min(1.0, max(0.0, (limit - len(ids)) / (limit - start)))
+
+    start: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._limit = limit = self.context.token_limit or 0
+        require(limit, "The reward 'length' needs a token limit. Set max_new_tokens, or leave the reward out.")
+        require(
+            0 <= self.start < limit,
+            f"The reward 'length' starts at {self.start} tokens. Give 0 or more, below max_new_tokens ({limit}).",
+        )
+
+    def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        require(
+            None not in completion_ids,
+            "The reward 'length' counts tokens, and these completions are only text. Leave it out.",
+        )
+        start = self.start * self._limit if self.start < 1 else self.start
+        return [min(1.0, max(0.0, (self._limit - len(ids)) / (self._limit - start))) for ids in completion_ids]
 
 
-def quality(reading: Reading) -> float | None:
-    # A completion can beat a reference that is only the best known.
-    return None if reading.verdict is None else min(1.0, reading.verdict.quality)
+class _OfTask(BuiltIn):
+    def check_problems(self, problems: Sequence[Problem]) -> None:
+        require(
+            any(problem.checker is not None for problem in problems),
+            f"The reward '{type(self).__name__.lower()}' needs generated tasks, and the data has none. "
+            "For gold answers, use 'correct'.",
+        )
 
 
-def feasible(reading: Reading) -> float | None:
-    return None if reading.verdict is None else float(reading.verdict.feasible)
+class Quality(_OfTask):
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
+        verdicts = [parsed.judgement.verdict for parsed in parsed_completions]
+        # A completion can beat a reference that is only the best known.
+        return [None if verdict is None else min(1.0, verdict.quality) for verdict in verdicts]
 
 
-def environment(reading: Reading) -> float | None:
-    episode = reading.completion.episode
-    return None if episode is None else episode.reward
+class Feasible(_OfTask):
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[bool | None]:
+        verdicts = [parsed.judgement.verdict for parsed in parsed_completions]
+        return [None if verdict is None else verdict.feasible for verdict in verdicts]
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {
-    "correct": correct,
-    "environment": environment,
-    "format": well_formed,
-    "length": length,
-    "quality": quality,
-    "feasible": feasible,
-    "tests": tests,  # scores a whole batch at once
+class Environment(BuiltIn):
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
+        episodes = [parsed.completion.episode for parsed in parsed_completions]
+        return [None if episode is None else episode.reward for episode in episodes]
+
+
+BUILT_IN: dict[str, type[BuiltIn]] = {
+    "correct": Correct,
+    "environment": Environment,
+    "format": Format,
+    "length": Length,
+    "quality": Quality,
+    "feasible": Feasible,
+    "tests": PassesTests,
 }

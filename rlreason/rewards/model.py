@@ -1,12 +1,13 @@
 """A sequence classifier as a reward. It imports torch and transformers only when it loads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlreason.errors import RLReasonError, require
-from rlreason.problem import Message, message_text
+from rlreason.problem import Message, Problem, message_text
 
 
 def names_a_model(reference: str) -> bool:
@@ -52,6 +53,9 @@ class RewardModel:
         padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         model.config.get_text_config().pad_token_id = padding
         return model, tokenizer
+
+    def check_problems(self, problems: Sequence[Problem]) -> None:
+        _ = self.loaded  # now, so that a download does not count against reward_timeout
 
     def _check(self, config: Any) -> None:
         kinds = config.architectures or []

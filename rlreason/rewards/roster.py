@@ -1,29 +1,53 @@
 """Which of a run's rewards judge a problem. A data set's own list takes the place of the run's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlreason.errors import require
 from rlreason.problem import Problem
-from rlreason.rewards import builtin
-from rlreason.rewards.reward import Reward, RewardSetting, resolve_rewards
+from rlreason.rewards.base import ScoringContext
+from rlreason.rewards.builtin import Environment
+from rlreason.rewards.reward import Reward, RewardSetting, resolve_reward
 
 
 class Roster:
     """Every reward has its place in `rewards`, in the order in which the run and then its data sets name them."""
 
-    def __init__(self, rewards: list[Reward]) -> None:
-        self.rewards = rewards
-        self.shared = {reward.name for reward in rewards}  # for problems without a list of their own
-        self._always = {reward.name for reward in rewards if reward.function is builtin.environment}
+    def __init__(
+        self, settings: Iterable[RewardSetting] | None, context: ScoringContext, environment: type | None
+    ) -> None:
+        has_own = hasattr(environment, "get_reward")
+        advice = f"rewards is {settings!r}. Give a list of one or more, such as [correct, format]."
+        require(not isinstance(settings, str | Mapping) and not callable(settings), advice)
+        self.rewards = [resolve_reward(setting, context) for setting in settings or ()]
+        require(self.rewards or settings is None or has_own, advice)
+        if has_own and not any(isinstance(reward.function, Environment) for reward in self.rewards):
+            self.rewards.append(resolve_reward("environment", context))
+        self._always = {reward.name for reward in self.rewards if isinstance(reward.function, Environment)}
+        require(
+            has_own or not self._always,
+            "The reward 'environment' needs a model.environment with a method get_reward. Add one, or leave this out.",
+        )
+        names = [reward.name for reward in self.rewards]
+        for name in names:
+            require(
+                names.count(name) == 1, f"Two rewards are named '{name}'. Rename one: {{function: ..., name: other}}."
+            )
+        self._shared = set(names)  # for problems without a list of their own
         self._lists: dict[int, tuple[Sequence[Any], set[str]]] = {}  # by id, as the rows of a data set share one
+        self._context = context
 
-    def share(self, names: Sequence[str]) -> None:
-        self.shared.update(self._add(name).name for name in names)
+    def enlist(self, problems: Sequence[Problem]) -> list[set[str]]:
+        """Return the names of each problem's rewards. If the run names none, add those that suit the data."""
+        if not self._shared:
+            kinds = {problem.checker is not None for problem in problems if problem.rewards is None}
+            defaults = ["correct"] * (False in kinds) + ["quality", "feasible"] * (True in kinds)
+            self._shared.update(self._add(name).name for name in defaults)
+        return [self._names_for(problem) for problem in problems]
 
-    def names_for(self, problem: Problem) -> set[str]:
+    def _names_for(self, problem: Problem) -> set[str]:
         if (own := problem.rewards) is None:
-            return self.shared
+            return self._shared
         if id(own) not in self._lists:
             self._lists[id(own)] = own, {self._add(setting).name for setting in own} | self._always
         return self._lists[id(own)][1]
@@ -32,9 +56,9 @@ class Roster:
         by_name = {reward.name: reward for reward in self.rewards}
         if isinstance(setting, str) and setting in by_name:
             return by_name[setting]
-        (reward,) = resolve_rewards([setting])
+        reward = resolve_reward(setting, self._context)
         require(
-            reward.function is not builtin.environment,
+            not isinstance(reward.function, Environment),
             "The reward 'environment' belongs to the whole run. Set it in model.rewards, and not in a data source.",
         )
         require(

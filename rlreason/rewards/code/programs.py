@@ -4,13 +4,14 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
 
 from rlreason.errors import RLReasonError, require
 from rlreason.problem import Completion, Problem
 from rlreason.rewards.answers import after_thinking
+from rlreason.rewards.base import BuiltIn, ParsedCompletion
 from rlreason.rewards.code.suites import COLUMNS, Asserts, Pairs, Unusable, read_suite
 from rlreason.sandbox import judge
 from rlreason.sandbox.box import Limits, Sandbox, check
@@ -21,61 +22,64 @@ _DECIMAL = re.compile(r"-?\d+\.\d+")
 _SKIP = "or leave such rows unscored with {function: tests, options: {skip_unusable: true}}."
 
 
-def tests(
-    completions: Sequence[Completion],
-    *,
-    seconds: float = 10.0,
-    memory_mb: int = 1024,
-    processes: int = 16,
-    output_mb: float = 16.0,
-    tolerance: float = 1e-6,
-    workers: int = 0,
-    skip_unusable: bool = False,
-) -> list[float | None]:
+@dataclass
+class PassesTests(BuiltIn):
     """1 if the program passes all of its row's tests, else 0."""
-    limits = Limits(seconds, memory_mb, processes, output_mb)
-    problems = {id(completion.problem): completion.problem for completion in completions}
-    suites = {key: _suite(problem, skip_unusable)[0] for key, problem in problems.items()}
-    jobs = []
-    for completion in completions:
-        key = id(completion.problem)
-        jobs.append((key, _program(completion, suite) if (suite := suites[key]) else ""))
 
-    def score(job: tuple[int, str]) -> float | None:
-        key, program = job
-        if (suite := suites[key]) is None:
-            return None
-        if not program.strip():
-            return 0.0
-        with Sandbox(limits) as sandbox:
-            if isinstance(suite, Pairs):
-                return float(_passes_pairs(sandbox, program, suite, tolerance))
-            return float(_passes_asserts(sandbox, program, suite, tolerance, problems[key].origin))
+    seconds: float = 10.0
+    memory_mb: int = 1024
+    processes: int = 16
+    output_mb: float = 16.0
+    tolerance: float = 1e-6
+    workers: int = 0
+    skip_unusable: bool = False
 
-    distinct = list(dict.fromkeys(jobs))
-    pool = ThreadPoolExecutor(workers or WORKERS)
-    try:
-        scores = dict(zip(distinct, pool.map(score, distinct), strict=True))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # a signal should not have to wait for programs
-    return [scores[job] for job in jobs]
+    def __post_init__(self) -> None:
+        self._limits = Limits(self.seconds, self.memory_mb, self.processes, self.output_mb)
+        for name in ("tolerance", "workers"):
+            require(
+                0 <= getattr(self, name) < math.inf, f"The option '{name}' of the reward 'tests' must be 0 or more."
+            )
 
+    def check_problems(self, problems: Sequence[Problem]) -> None:
+        """Refuse unusable tests, or a machine without the sandbox."""
+        faults = [fault for problem in problems if (fault := _suite(problem, self.skip_unusable)[1])]
+        if len(faults) == len(problems):
+            raise RLReasonError(f"The reward 'tests' has no row that it can score. The first is {faults[0]}.")
+        if faults:
+            warnings.warn(
+                f"'tests' does not apply to {len(faults)} of {len(problems)} rows checked. The first is {faults[0]}.",
+                stacklevel=2,
+            )
+        check(self._limits)
 
-def prepare(problems: Sequence[Problem], options: Mapping[str, Any]) -> None:
-    """Refuse bad options, unusable tests, or a machine without the sandbox."""
-    settings = {**(tests.__kwdefaults__ or {}), **options}
-    for name in ("tolerance", "workers"):
-        require(0 <= settings[name] < math.inf, f"The option '{name}' of the reward 'tests' must be 0 or more.")
-    limits = Limits(*(settings[name] for name in ("seconds", "memory_mb", "processes", "output_mb")))
-    faults = [fault for problem in problems if (fault := _suite(problem, settings["skip_unusable"])[1])]
-    if len(faults) == len(problems):
-        raise RLReasonError(f"The reward 'tests' has no row that it can score. The first is {faults[0]}.")
-    if faults:
-        warnings.warn(
-            f"'tests' does not apply to {len(faults)} of {len(problems)} rows checked. The first is {faults[0]}.",
-            stacklevel=2,
-        )
-    check(limits)
+    def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
+        completions = [parsed.completion for parsed in parsed_completions]
+        problems = {id(completion.problem): completion.problem for completion in completions}
+        suites = {key: _suite(problem, self.skip_unusable)[0] for key, problem in problems.items()}
+        jobs = []
+        for completion in completions:
+            key = id(completion.problem)
+            jobs.append((key, _program(completion, suite) if (suite := suites[key]) else ""))
+
+        def score(job: tuple[int, str]) -> float | None:
+            key, program = job
+            if (suite := suites[key]) is None:
+                return None
+            if not program.strip():
+                return 0.0
+            with Sandbox(self._limits) as sandbox:
+                if isinstance(suite, Pairs):
+                    return float(_passes_pairs(sandbox, program, suite, self.tolerance))
+                return float(_passes_asserts(sandbox, program, suite, self.tolerance, problems[key].origin))
+
+        distinct = list(dict.fromkeys(jobs))
+        pool = ThreadPoolExecutor(self.workers or WORKERS)
+        try:
+            scores = dict(zip(distinct, pool.map(score, distinct), strict=True))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # a signal should not have to wait for programs
+        return [scores[job] for job in jobs]
 
 
 def _suite(problem: Problem, skip_unusable: bool) -> tuple[Asserts | Pairs | None, str]:

@@ -1,32 +1,26 @@
-"""Running a user's code so that hanging, or leaving the working directory, cannot cost the run."""
+"""Calling a user's code, which may be async, so that hanging or leaving the working directory cannot cost the run."""
 
 import asyncio
 import contextlib
 import functools
+import inspect
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from rlreason.errors import RLReasonError
+from rlreason.errors import Overdue, RLReasonError, user_code
 
 _SIGNAL = signal.SIGVTALRM  # SIGALRM stays free for the reward: Math-Verify uses it
 
 
-class Overdue(BaseException):
-    """Not an Exception, so that a reward's own `except Exception` lets it through."""
-
-
 @contextlib.contextmanager
 def guarded(what: str, seconds: float | None) -> Iterator[None]:
-    try:
-        with contextlib.chdir(Path.cwd()), time_limit(seconds):
-            yield
-    except Overdue as overdue:
-        raise RLReasonError(
-            f"{what} did not finish in {seconds:g} seconds. Mend it, or raise model.reward_timeout."
-        ) from overdue
+    with user_code(what), contextlib.chdir(Path.cwd()), time_limit(seconds):
+        yield
 
 
 @contextlib.contextmanager
@@ -42,7 +36,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         nonlocal interrupted
         if time.monotonic() >= deadline and not finished.is_set():
             interrupted = True
-            raise Overdue
+            raise Overdue(seconds)
 
     def wake() -> None:
         while not finished.wait(max(deadline - time.monotonic(), min(seconds, 1))):  # again, if the code caught it
@@ -60,11 +54,39 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         waker.join()
         signal.signal(_SIGNAL, previous if callable(previous) else signal.SIG_IGN)  # by default a late one would kill
     if interrupted:  # the code caught it and went on, so its values are not to be trusted
-        raise Overdue
+        raise Overdue(seconds)
+
+
+def awaited(result: Any) -> Any:
+    """Return a function's result, after running it on the shared event loop if it is awaitable."""
+    if not inspect.isawaitable(result):
+        return result
+    coroutine = result if inspect.iscoroutine(result) else asyncio.wait_for(result, None)  # a task bears its name
+    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+    try:
+        while not future.done():  # in short waits, between which the call can be broken off
+            with contextlib.suppress(TimeoutError):
+                future.exception(0.05)  # an interrupted `wait` would leave the future in a cycle
+        return future.result()
+    finally:
+        future.cancel()
+        del future  # with its exception's traceback it would form a cycle, which keeps an environment alive
+
+
+def require_free_loop(seconds: float) -> None:
+    """Refuse code that blocks the loop. It cannot be cancelled, and other episodes would be given timeouts for it."""
+    loop, answered = _event_loop(os.getpid()), threading.Event()
+    loop.call_soon_threadsafe(answered.set)
+    if not answered.wait(seconds) and (task := asyncio.current_task(loop)):
+        _event_loop.cache_clear()  # a later run in this process needs a loop that works
+        raise RLReasonError(
+            f"The async function {getattr(task.get_coro(), '__qualname__', task)} blocks the event loop that all "
+            "episodes share, and a call ran out of time. Make it a plain def, or use asyncio.to_thread."
+        )
 
 
 @functools.cache
-def event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """One loop for each process, as async clients bind to theirs; in a thread, as a notebook already runs one."""
     loop = asyncio.new_event_loop()
 

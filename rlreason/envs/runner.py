@@ -1,0 +1,115 @@
+"""Where an episode's code runs: on a thread of its own, or in turn on the caller's. Every call has a time limit."""
+
+import ctypes
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from rlreason.errors import Overdue, require
+from rlreason.runtime.time_limit import awaited, require_free_loop, time_limit
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 1.0  # for a thread or the event loop to come free after a timeout
+
+
+class Runner:
+    """Runs one episode's calls on one thread, since such things as an SQLite connection belong to their thread."""
+
+    def __init__(self, concurrent: bool) -> None:
+        self._concurrent = concurrent
+        self._thread: _Thread | None = None
+        self._is_closed, self._lock = False, threading.Lock()  # a step that fails closes it from another thread
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Begin some work that is made of calls. If episodes are concurrent, it waits for them on a further thread."""
+        if self._concurrent:
+            timekeeper = _Thread()
+            future = timekeeper.submit(work)
+            timekeeper.close()
+        else:
+            future = Future()
+            future.set_result(work())
+        return future
+
+    def call(self, function: Callable[[], Any], seconds: float | None) -> Any:
+        """Run a user's function, which may be async. Raises `Overdue` if it takes too long."""
+        is_async = False
+
+        def work() -> Any:
+            nonlocal is_async
+            is_async = inspect.isawaitable(result := function())
+            return awaited(result)
+
+        try:
+            if self._concurrent:
+                return self._call_on_thread(work, seconds)
+            with time_limit(seconds):
+                return work()
+        except Overdue:
+            if is_async:
+                require_free_loop(_GRACE_SECONDS)
+            raise
+
+    def _call_on_thread(self, work: Callable[[], T], seconds: float | None) -> T:
+        with self._lock:
+            require(not self._is_closed, "The step has ended.")
+            self._thread = thread = self._thread or _Thread()
+            future = thread.submit(work)
+        try:
+            if not wait([future], seconds).not_done:
+                return future.result()
+        finally:
+            del future  # with its exception's traceback it would form a cycle, which keeps the environment alive
+        thread.break_off()
+        if not thread.answers():
+            thread.close()
+            self._thread = None
+        raise Overdue(seconds)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if thread := self._thread:
+                thread.close()
+
+
+class _Thread(threading.Thread):
+    """Unlike an executor's, it does not keep the program from ending while a call hangs."""
+
+    def __init__(self) -> None:
+        super().__init__(name="rlreason-episode", daemon=True)
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.start()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((work, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def break_off(self) -> None:
+        """Raise in the thread when it next runs Python code. An endless loop would slow the rest of the run."""
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(Overdue))
+
+    def answers(self) -> bool:
+        """Whether it is soon free for more work."""
+        self.submit(lambda: None)  # an interruption that comes after the work has ended falls on this one
+        return not wait([self.submit(lambda: None)], _GRACE_SECONDS).not_done
+
+    def run(self) -> None:
+        while True:
+            with suppress(Overdue):  # it may come just after the work has ended
+                for work, future in iter(self._jobs.get, None):
+                    try:
+                        future.set_result(work())
+                    except BaseException as error:
+                        future.set_exception(error)
+                    del work, future  # as in Runner._call_on_thread
+                return

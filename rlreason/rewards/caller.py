@@ -1,0 +1,173 @@
+"""Calling a reward function the way TRL or verl does, and tracing its faults to a row."""
+
+import asyncio
+import inspect
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+from rlreason.errors import Overdue, RLReasonError, UserCodeError, require, suggestion
+from rlreason.problem import Completion
+from rlreason.rewards.arguments import VERL_KEYWORDS, trl_getters, verl_arguments
+from rlreason.rewards.base import ParsedCompletion
+from rlreason.rewards.logs import Log
+from rlreason.rewards.model import RewardModel
+from rlreason.rewards.reward import Reward, keywords
+from rlreason.runtime.time_limit import awaited, guarded
+
+Batch = Sequence[ParsedCompletion]
+
+
+class Caller:
+    """Calls one reward for one step."""
+
+    def __init__(
+        self, reward: Reward, columns: Collection[str], seconds: float | None = None, step: int = 0, max_steps: int = 0
+    ) -> None:
+        self._reward, self._columns = reward, columns
+        self._seconds = None if reward.built_in else seconds  # the verifier and the sandbox limit each completion
+        self._state = SimpleNamespace(global_step=step, max_steps=max_steps)
+        self._parameters = inspect.signature(reward.function).parameters
+        self._accepted, self._verl = keywords(reward.function), _verl_keywords(self._parameters)
+
+    def check_parameters(self, has_environment: bool) -> None:
+        name = self._reward.name
+        trl = [*trl_getters(self._columns, None), *self._context([], Log(name, 0)), *["environments"] * has_environment]
+        offered = [*(self._verl or trl), *self._reward.options]
+        for p in self._parameters.values():
+            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in offered:
+                require(p.name != "environments", f"The reward '{name}' needs a model.environment. Name one.")
+                given = "one of verl's arguments" if self._verl else "a column of the data"
+                raise RLReasonError(
+                    f"The reward '{name}' needs '{p.name}', which is neither {given} nor one of "
+                    f"its options. {suggestion(p.name, offered)}"
+                )
+
+    def score(self, batch: Batch) -> list[float | None]:
+        """Return the reward's values, and add what it logs to the judgements."""
+        reward = self._reward
+        try:
+            result, log = self._call(batch, reward.messages)
+        except UserCodeError as failure:
+            error = failure.__cause__
+            if isinstance(error, Overdue):
+                raise
+            culprit, advice = self._find_culprit(batch, error), self._advice(batch, error)
+            raise RLReasonError(f"{str(failure).removesuffix('.')}, {culprit}.{advice}") from error
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(batch):
+            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            raise RLReasonError(
+                f"The reward '{reward.name}' returned {got} for {len(batch)} completions, starting at "
+                f"{batch[0].completion.problem.origin}. Return a list with one number or None for each."
+            )
+        log.add_results(values)
+        log.write_to([parsed.judgement for parsed in batch])
+        return [_number(value, reward, parsed.completion) for value, parsed in zip(values, batch, strict=True)]
+
+    def _call(self, batch: Batch, messages: bool | None) -> tuple[Any, Log]:
+        log = Log(self._reward.name, len(batch))
+        rows = [verl_arguments(parsed.completion) for parsed in batch] if self._verl else []
+        with guarded(f"The reward '{self._reward.name}'", self._seconds):
+            if "solution_str" in self._verl:
+                result: Any = [self._apply(row) for row in rows]
+                if inspect.iscoroutine(result[0]):
+                    result = _together(result)
+            elif self._verl:
+                result = self._apply({f"{name}s": [row[name] for row in rows] for name in VERL_KEYWORDS})
+            else:
+                getters = self._wanted(trl_getters(self._columns, messages))
+                lists = {name: [get(parsed.completion) for parsed in batch] for name, get in getters.items()}
+                result = self._apply(lists | self._context(batch, log))
+            result = awaited(result)
+            return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result, log
+
+    def _context(self, batch: Batch, log: Log) -> dict[str, Any]:
+        """The arguments in TRL's form that do not come from the data."""
+        arguments = {"trainer_state": self._state, "log_extra": log.log_extra, "log_metric": log.log_metric}
+        if any(parsed.completion.environment is not None for parsed in batch):
+            arguments["environments"] = [parsed.completion.environment for parsed in batch]
+        if "parsed_completions" in self._parameters:
+            arguments["parsed_completions"] = batch
+        return arguments
+
+    def _apply(self, arguments: dict[str, Any]) -> Any:
+        return self._reward.function(**self._wanted(arguments | self._reward.options))
+
+    def _wanted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if self._accepted is None or name in self._accepted}
+
+    def _error_of(self, batch: Batch, messages: bool | None) -> BaseException | None:
+        try:
+            self._call(batch, messages)
+        except UserCodeError as failure:
+            if isinstance(failure.__cause__, Overdue):
+                raise  # or every further try could take as long
+            return failure.__cause__
+        return None
+
+    def _find_culprit(self, batch: Batch, error: BaseException | None) -> str:
+        # Whole groups, because a function may compare the completions of one problem.
+        for _, members in itertools.groupby(batch, key=lambda parsed: id(parsed.completion.problem)):
+            group = list(members)
+            if type(self._error_of(group, self._reward.messages)) is type(error):
+                return f"for {group[0].completion.problem.origin}"
+        return f"for the batch that starts at {batch[0].completion.problem.origin}, but for no row of it alone"
+
+    def _advice(self, batch: Batch, error: BaseException | None) -> str:
+        """Names the setting `messages`, if the function took a text for a conversation or the other way round."""
+        may_help = self._reward.messages is None and not self._verl
+        if not may_help or not isinstance(error, TypeError | AttributeError | LookupError):
+            return ""
+        wanted = {isinstance(p.completion.problem.prompt, str) and p.completion.episode is None for p in batch}
+        for messages in sorted(wanted, reverse=True):
+            again = self._error_of(batch, messages)
+            # A second fault need not hide a first that is unmistakable.
+            if again is None or ("string indices" in str(error) and "string indices" not in str(again)):
+                expected, given = ("messages", "text") if messages else ("text", "messages")
+                entry = f"{{function: {self._reward.source}, messages: {str(messages).lower()}}}"
+                return f" It was given {given}. If it expects {expected}, list it as {entry}."
+        return ""
+
+
+def _verl_keywords(names: Collection[str]) -> list[str]:
+    """The keywords that a function in one of verl's two forms is offered; none for one in TRL's."""
+    endings = [ending for ending in ("", "s") if f"solution_str{ending}" in names and "completions" not in names]
+    return [name + ending for ending in endings[:1] for name in VERL_KEYWORDS]
+
+
+async def _together(calls: list[Any]) -> list[Any]:
+    return await asyncio.gather(*calls)
+
+
+def _number(value: Any, reward: Reward, completion: Completion) -> float | None:
+    if isinstance(value, Mapping):
+        require(
+            "score" in value,
+            f"The reward '{reward.name}' returned {value!r:.60} for {completion.problem.origin}. "
+            "A dictionary needs the key 'score'.",
+        )
+        value = value["score"]
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None:
+        return None
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise RLReasonError(
+        f"The reward '{reward.name}' returned {value!r:.60} for {completion.problem.origin}. "
+        "Return a finite number, or None where the reward does not apply."
+    )
+
+
+def require_in_range(value: float | None, reward: Reward, completion: Completion) -> None:
+    if value is not None and not reward.low <= value <= reward.high:
+        squash = " Or give it options: {sigmoid: true}." * isinstance(reward.function, RewardModel)
+        raise RLReasonError(
+            f"The reward '{reward.name}' gave {value} for {completion.problem.origin}, outside its range "
+            f"[{reward.low:g}, {reward.high:g}], which this advantage estimator needs. Declare it in the list of "
+            f"rewards: {{function: {reward.source}, range: [low, high]}}.{squash}"
+        )
