@@ -111,12 +111,10 @@ def _python_call(body: str, parameters: Parameters) -> Call:
     except (SyntaxError, ValueError, TypeError, OverflowError):
         raise ValueError(advice) from None
     name = call.func.id
+    keywords = [keyword.arg for keyword in call.keywords]
     if name not in parameters:
-        return {
-            "name": name,
-            "arguments": {k.arg: v for k, v in zip(call.keywords, values[len(call.args) :], strict=True)},
-        }
-    names = [*list(parameters[name])[: len(call.args)], *(keyword.arg for keyword in call.keywords)]
+        return {"name": name, "arguments": dict(zip(keywords, values[len(call.args) :], strict=True))}
+    names = [*list(parameters[name])[: len(call.args)], *keywords]
     if len(set(names)) < len(values):
         raise ValueError(f"The call has too many arguments, or one twice. Write {name}({', '.join(parameters[name])}).")
     return {"name": name, "arguments": dict(zip(names, values, strict=True))}

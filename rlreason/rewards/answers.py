@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections import deque
+from collections.abc import Iterator
 from decimal import Decimal
 
 from rlreason.errors import RLReasonError
@@ -10,7 +11,8 @@ from rlreason.errors import RLReasonError
 LONGEST_MATHS = 1000  # characters; anything longer is only compared as text
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped brace does not count
+_BRACES = r"(?s)\\.|(?P<open>\{)|(?P<close>\})"  # an escaped brace does not count
+_BRACKETS = r"(?P<open>[(\[{])|(?P<close>[)\]}])"  # any kind closes any other, as in [0, 1)
 _BARE_BOX = re.compile(r"\w+(?=\$)")  # the MATH data set has a few like $\boxed 2$
 _DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*"
 _NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS}(?:[./][0-9]+)?|(?<![\w.])\.[0-9]+)")
@@ -33,12 +35,22 @@ def last_boxed(text: str) -> str | None:
     if not text.startswith("{", box.end()):
         bare = _BARE_BOX.match(text, box.end())
         return bare[0] if bare else None
+    end = closing(text, box.end(), _BRACES)
+    return None if end is None else text[box.end() + 1 : end].strip() or None
+
+
+def outside_brackets(text: str, tokens: str, start: int = 0) -> Iterator[re.Match[str]]:
+    """Yield the matches of `tokens` after which no bracket is open. Its groups `open` and `close` are the brackets."""
     depth = 0
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+    for token in re.compile(tokens).finditer(text, start):
+        depth += (token.lastgroup == "open") - (token.lastgroup == "close")
         if depth == 0:
-            return text[box.end() + 1 : brace.start()].strip() or None
-    return None
+            yield token
+
+
+def closing(text: str, start: int, brackets: str = _BRACKETS) -> int | None:
+    """Return where the bracket at `start` closes."""
+    return next((token.start() for token in outside_brackets(text, brackets, start)), None)
 
 
 def opens_thinking(text: str) -> bool:

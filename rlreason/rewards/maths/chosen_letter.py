@@ -27,8 +27,7 @@ def chosen_option(answer: str, options: Sequence[str]) -> Choice | None:
     if len(answer) > LONGEST_MATHS:
         return None
     letters, options = string.ascii_uppercase[: len(options)], options[:26]
-    match = _lettered(answer)
-    letter, text = (match["inside"] or match["bare"], tidy(match["text"])) if match else ("", "")
+    letter, text, _ = _parse_letter(answer)
     if letter and letter in letters and not text:
         return Choice(letter)
     if spelt_out := _options_spelt(answer, options):
@@ -43,12 +42,9 @@ def chosen_option(answer: str, options: Sequence[str]) -> Choice | None:
 
 def labelled_choice(answer: str) -> Choice | None:
     """For rows without options: `C`, `(C)` or `C. 7`, where the text names no second letter and does not hedge."""
-    match = _lettered(answer) if len(answer) <= LONGEST_MATHS else None
-    if match is None or (letter := match["inside"] or match["bare"]) not in "ABCDEFGHIJ":
+    letter, text, is_label = _parse_letter(answer)
+    if not letter or letter not in "ABCDEFGHIJ":
         return None
-    text = tidy(match["text"])
-    goes_on = re.match(r"[+*/^_=<>,;!]|\\(?:cdot|times)", text)  # as a formula does, and so may "A - 2"
-    is_label = (match["inside"] or (match["mark"] and "-" not in match["mark"])) and not goes_on
     if text and (not is_label or hedges(text) or _OTHER_LETTERS.search(text)):
         return None
     return Choice(letter, text)
@@ -64,10 +60,16 @@ def without_letter(answer: str) -> str:
     return choice.text if choice and choice.text[:1] not in "([" else answer
 
 
-def _lettered(answer: str) -> re.Match[str] | None:
-    text = respell(answer)
+def _parse_letter(answer: str) -> tuple[str, str, bool]:
+    """Return the leading letter, the text after it, and whether the letter is marked as its label. Empty if none."""
+    text = respell(answer) if len(answer) <= LONGEST_MATHS else ""
     lead_in = _LEAD_IN.match(text)
-    return _LETTERED.fullmatch(text[lead_in.end() if lead_in else 0 :])
+    if not (match := _LETTERED.fullmatch(text[lead_in.end() if lead_in else 0 :])):
+        return "", "", False
+    text = tidy(match["text"])
+    goes_on = re.match(r"[+*/^_=<>,;!]|\\(?:cdot|times)", text)  # as a formula does, and so may "A - 2"
+    is_marked = match["inside"] or (match["mark"] and "-" not in match["mark"])
+    return match["inside"] or match["bare"], text, bool(is_marked and not goes_on)
 
 
 def _options_spelt(text: str, options: Sequence[str]) -> list[int]:

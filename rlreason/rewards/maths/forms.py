@@ -6,7 +6,8 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from rlreason.rewards.maths.notation import closing, is_word, squeezed, words
+from rlreason.rewards.answers import closing, outside_brackets
+from rlreason.rewards.maths.notation import is_word, squeezed, words
 from rlreason.rewards.maths.units import hedges, split_unit
 
 LISTS = (";", "or", "and", ",", "±", "set")  # the kinds of group whose order does not count
@@ -110,11 +111,9 @@ def terms(form: Form) -> list[Term]:
 
 def _split(text: str, separator: str) -> list[str]:
     """The parts, and the separators between them, that lie outside all brackets."""
-    parts, depth, start = [], 0, 0
-    for match in re.finditer(rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}", text):
-        if match.lastgroup:
-            depth += 1 if match["open"] else -1
-        elif depth == 0:
+    parts, start = [], 0
+    for match in outside_brackets(text, rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}"):
+        if not match.lastgroup:
             parts += [text[start : match.start()], match[0]]
             start = match.end()
     return [*parts, text[start:]]

@@ -5,7 +5,7 @@ import string
 import unicodedata
 from collections.abc import Callable
 
-from rlreason.rewards.answers import fold
+from rlreason.rewards.answers import closing, fold
 
 # These stand where `\text{` and its `}` stood. They are spaces to everything but units, which are set upright.
 UPRIGHT, UPRIGHT_END = "\t", "\r"
@@ -154,16 +154,6 @@ def as_text(text: str) -> str:
     """What is compared of respelt text that has no value. Case counts in formulas, and not in words."""
     is_formula = re.search(r"[\\^_=+<>≤≥≠]", text) or (re.fullmatch(r"[\w\s.,:()/*-]*", text) and not words(text))
     return squeezed(text) if is_formula else fold(squeezed(text))
-
-
-def closing(text: str, start: int) -> int | None:
-    """Where the bracket at `start` closes. Any kind closes any other, as in `[0, 1)`."""
-    depth = 0
-    for index in range(start, len(text)):
-        depth += (text[index] in "([{") - (text[index] in ")]}")
-        if depth == 0:
-            return index
-    return None
 
 
 def _rewritten(text: str, rewrites: _Rewrites) -> str:

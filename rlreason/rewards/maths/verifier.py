@@ -46,14 +46,16 @@ class Comparison:
 class Verifier:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._make_pool()
+        self._workers = [_Worker(timeout) for _ in range(_WORKERS)]
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def __reduce__(self) -> tuple[type[Verifier], tuple[float]]:
         return Verifier, (self._timeout,)
 
     def start(self) -> None:
         """Let the workers load in the background."""
-        self._leave_parents_pool()
         for worker in self._workers:
             worker.start()
 
@@ -63,20 +65,14 @@ class Verifier:
 
     def compare(self, cases: Iterable[Case]) -> dict[Case, Comparison]:
         """One comparison for each distinct case."""
-        choices = {case: _compare_letters(case) for case in dict.fromkeys(cases)}
-        pairs = {
-            case: found[1] if found else (case.gold, without_letter(case.answer)) for case, found in choices.items()
-        }
-        values = self._compare_values(pair for pair in pairs.values() if pair)
-        results = {}
-        for case, found in choices.items():
-            pair = pairs[case]
-            if found is None:
-                assert pair is not None
+        plans = {case: _compare_letters(case) for case in dict.fromkeys(cases)}
+        values = self._compare_values(pair for _, pair in plans.values() if pair)
+        results = {case: by_letter for case, (by_letter, _) in plans.items() if by_letter}
+        for case, (by_letter, pair) in plans.items():
+            if pair and not by_letter:
                 results[case] = values[pair]
-            elif pair is None or (values[pair].correct and not self._fits_another_option(case, pair)):
-                results[case] = found[0]
-            else:  # a letter with a text that is not its own chooses nothing
+            elif pair and (not values[pair].correct or self._fits_another_option(case, pair)):
+                # A letter with a text that is not its own chooses nothing.
                 results[case] = Comparison(False, answer_key(case.answer), timed_out=values[pair].timed_out)
         return results
 
@@ -92,7 +88,6 @@ class Verifier:
         quick = {pair: _compare_here(*pair) for pair in pairs}
         results = {pair: result for pair, result in quick.items() if result}
         if hard := [pair for pair in quick if pair not in results]:
-            self._leave_parents_pool()
             with ThreadPoolExecutor(_WORKERS) as threads:
                 results.update(zip(hard, threads.map(self._compare_in_worker, hard), strict=True))
         return results
@@ -111,25 +106,13 @@ class Verifier:
         correct = correct or same_text or (not gold_is_maths and as_text(respell(gold)) == as_text(respell(answer)))
         return Comparison(correct, key or answer_key(answer), gold_is_text=not gold_is_maths)
 
-    def _make_pool(self) -> None:
-        self._pid = os.getpid()
-        self._workers = [_Worker(self._timeout) for _ in range(_WORKERS)]
-        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
 
-    def _leave_parents_pool(self) -> None:
-        """Forked ranks that shared a worker would read each other's replies."""
-        if self._pid != os.getpid():
-            self._make_pool()
-
-
-def _compare_letters(case: Case) -> tuple[Comparison, _Pair | None] | None:
-    """For multiple choice: the result, and two texts that must be equal for it to stand. None for other cases."""
+def _compare_letters(case: Case) -> tuple[Comparison | None, _Pair | None]:
+    """Return the result by letter, if it is multiple choice, and any two texts that must yet prove equal."""
     gold, answer, options = case
     expected = Choice(gold) if options and len(gold) == 1 and gold.isupper() else labelled_choice(gold)
     if expected is None:
-        return None
+        return None, (gold, without_letter(answer))
     if options:
         given = chosen_option(answer, options)
         value = "" if names_a_letter(answer, options) else tidy(_option(expected.letter, options))
@@ -180,7 +163,7 @@ class _Worker:
         self._process: subprocess.Popen[str] | None = None
 
     def start(self) -> subprocess.Popen[str]:
-        if self._process is None or self._process.poll() is not None:
+        if self._process is None or self._process.poll() is not None:  # to a fork, its parent's worker has ended
             self.stop()
             # Ctrl-C does not reach a session of its own.
             self._process = subprocess.Popen(
