@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import json
 import time
 from collections.abc import Sequence
 
@@ -147,6 +148,36 @@ def test_default_rewards_suit_the_data(data_sets, names):
 def test_prepare_names_what_the_data_lacks(rewards, message):
     with pytest.raises(RLReasonError, match=message):
         Scorer(rewards).prepare([[Problem("q", None, {"level": 1}, "a.csv, line 2")]])
+
+
+def test_a_users_reward_can_check_the_data_and_read_answers_as_ours_do():
+    class Answered:
+        def check_problems(self, problems):
+            self.origins = [problem.origin for problem in problems]
+
+        def __call__(self, parsed_completions):
+            return [parsed.answer == "7" for parsed in parsed_completions]
+
+    reward = Answered()
+    scorer = Scorer([reward])
+    other_source = [Problem("q", rewards=["format"])]
+    scorer.prepare([rows(2), other_source])
+    assert reward.origins == ["train.jsonl, line 1", "train.jsonl, line 2"]
+    judgements = scorer.score([Completion(rows()[0], text) for text in (r"\boxed{7}", "7")])
+    assert [judgement.rewards for judgement in judgements] == [[1, None], [0, None]]
+
+
+def test_definitions_are_those_that_stored_rollouts_hold():
+    model = {"function": "some/judge", "options": {"sigmoid": True, "device": "cpu"}}
+    scorer = Scorer(["tests", {"function": "length", "options": {"start": 4}}, model], max_new_tokens=8)
+    options = {"name": "some/judge", "sigmoid": True, "device": "", "revision": "", "trust_remote_code": False}
+    assert json.dumps([reward.definition for reward in scorer.rewards]) == json.dumps(
+        [
+            ["tests", "tests", 0.0, 1.0, {}, None],
+            ["length", "length", 0.0, 1.0, {"start": 4}, None],
+            ["judge", "some/judge", 0.0, 1.0, options, True],
+        ]
+    )
 
 
 def test_rows_without_a_gold_answer_are_counted_and_get_none():

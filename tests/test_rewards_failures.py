@@ -99,13 +99,22 @@ def test_a_reward_can_use_alarms_and_the_limit_ends_with_its_call():
     assert (threading.active_count(), signal.getitimer(signal.ITIMER_VIRTUAL)) == (threads, (0, 0))
 
 
+def test_the_limit_spares_our_rewards_which_may_wait_for_a_worker():
+    with closing(Scorer(["correct"], reward_timeout=0.01)) as scorer:
+        (judgement,) = scorer.score([Completion(Problem("q", "4"), r"\boxed{8/2}")])
+    assert judgement.rewards == [1]
+
+
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf")])
 def test_a_time_limit_must_be_a_time(seconds):
     with pytest.raises(RLReasonError, match=r"reward_timeout is .* null for no limit"):
         Scorer(reward_timeout=seconds)
 
 
-@pytest.mark.parametrize(("fault", "message"), [(sys.exit, "raised SystemExit"), (sleeps, "did not finish")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(sys.exit, "raised SystemExit"), (sleeps, "did not finish"), ([].pop, r"raised IndexError .*failures.py, line")],
+)
 def test_a_tasks_checker_is_guarded_too(fault, message):
     class Faulty:
         def judge(self, completion):

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +29,7 @@ class Caller:
         self, reward: Reward, columns: Collection[str], seconds: float | None = None, step: int = 0, max_steps: int = 0
     ) -> None:
         self._reward, self._columns = reward, columns
-        self._seconds = None if reward.built_in else seconds  # the verifier and the sandbox limit each completion
+        self._seconds = seconds
         self._state = SimpleNamespace(global_step=step, max_steps=max_steps)
         self._parameters = inspect.signature(reward.function).parameters
         self._accepted, self._verl = keywords(reward.function), _verl_keywords(self._parameters)
@@ -71,7 +72,8 @@ class Caller:
     def _call(self, batch: Batch, messages: bool | None) -> tuple[Any, Log]:
         log = Log(self._reward.name, len(batch))
         rows = [verl_arguments(parsed.completion) for parsed in batch] if self._verl else []
-        with guarded(f"The reward '{self._reward.name}'", self._seconds):
+        # Ours need no guard: the verifier and the sandbox limit each completion themselves.
+        with nullcontext() if self._reward.built_in else guarded(f"The reward '{self._reward.name}'", self._seconds):
             if "solution_str" in self._verl:
                 result: Any = [self._apply(row) for row in rows]
                 if inspect.iscoroutine(result[0]):
