@@ -56,16 +56,19 @@ def user_code(what: str, advice: str = "") -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     """Name the exception, and the last line that ran in the first of the user's files that it passed through."""
     summary = f"{type(error).__name__} ({' '.join(str(error).split()):.400})"
-    places = [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("rlreason", *sys.stdlib_module_names)
-    ]
-    return f"{summary} in {places[0][0]}, line {dict(places)[places[0][0]]}" if places else summary
+    last_lines = {}  # by file, in the order in which they were entered
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "rlreason" and package not in sys.stdlib_module_names:
+            last_lines[frame.f_code.co_filename] = line
+    if not last_lines:
+        return summary
+    file = next(iter(last_lines))
+    return f"{summary} in {file}, line {last_lines[file]}"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, then the exception that led to it, and so on."""
+    """Yield `error`, then the exception that led to it, and so on."""
     seen = set()  # raising a cause again makes a circle
     while error and id(error) not in seen:
         seen.add(id(error))
@@ -74,6 +77,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def who_exited(stop: SystemExit) -> str:
+    """Say which line called `sys.exit`, and how to end a run instead."""
     stand_ins = "<frozen", "exit_hooks.py"  # for the built-in `exit`, and W&B's for `sys.exit`
     frames = [f for f in traceback.extract_tb(stop.__traceback__) if not any(part in f.filename for part in stand_ins)]
     place = f"{frames[-1].filename}, line {frames[-1].lineno}"
@@ -82,7 +86,7 @@ def who_exited(stop: SystemExit) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, or lists them all if none is near."""
+    """Return a sentence that offers the known name nearest to `name`, or lists them all if none is near."""
     by_folded = {option.casefold(): option for option in known}
     if nearest := difflib.get_close_matches(name.casefold(), by_folded, n=1):
         return f"Did you mean '{by_folded[nearest[0]]}'?"
@@ -112,6 +116,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
+    """Turn a lack of memory into an error that names the settings to lower."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -122,6 +127,7 @@ def out_of_memory_advice(activity: str, settings: str) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into an error that the user can mend."""
     try:
         yield
     except Exception as error:
@@ -132,11 +138,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def full_disk(error: BaseException | None) -> OSError | None:
-    """The system's complaint, if a lack of space led to `error`."""
+    """Return the system's complaint, if a lack of space led to `error`."""
     numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return next((cause for cause in causes(error) if isinstance(cause, OSError) and cause.errno in numbers), None)
 
 
 def printable(value: object) -> str:
-    """Text that cannot control a terminal."""
+    """Escape the characters that could control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))

@@ -16,7 +16,7 @@ from rlreason.errors import RLReasonError, import_extra, suggestion, user_code
 
 
 def import_object(reference: str) -> Any:
-    """The object named by `file.py:name`, `package.module:name` or `package.module.name`."""
+    """Import the object named by `file.py:name`, `package.module:name` or `package.module.name`."""
     location, _, name = reference.rpartition(":" if ":" in reference else ".")
     advice = "Write it as file.py:name or package.module:name, and check that the file runs."
     with user_code(f"Importing '{reference}'", advice), contextlib.chdir(Path.cwd()):
@@ -28,14 +28,16 @@ def import_object(reference: str) -> Any:
 
 
 def import_bitsandbytes() -> None:
-    """On some CPUs its import downloads and runs a kernel from the hub, which we do not use. Keep it from doing so."""
-    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    """Import bitsandbytes without `kernels`, through which it would download and run a kernel that we do not use."""
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         import_extra("bitsandbytes", "lora")
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def _import_module(name: str) -> Any:
@@ -50,14 +52,16 @@ def _import_module(name: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a file. The packages around it may be slow or fail to import, so they run only for relative imports."""
     file = path.expanduser().resolve()
     if not file.is_file():
         raise RLReasonError(f"There is no file '{path}' (looked for {file}). Check the path.")
     _search_last(file.parent)  # so that the file can import its neighbours
     nodes = ast.walk(ast.parse(file.read_bytes(), file))
-    if not (levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)):
+    levels = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    if not levels:
         return _loaded(file)
-    root = file.parents[levels - 1]  # relative imports need the packages around the file
+    root = file.parents[levels - 1]
     while root != root.parent and (root.parent / "__init__.py").is_file():
         root = root.parent
     _search_last(root.parent)
@@ -66,7 +70,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _loaded(path: Path) -> ModuleType:
-    """A file as a module, or a folder as a package."""
+    """Load a file as a module, or a folder as a package."""
     name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # a file called math.py must not replace that module
     if name not in sys.modules:
         source = path / "__init__.py" if path.is_dir() else path

@@ -36,7 +36,7 @@ class Unquoted(str):
 
 
 def read_thinking(text: str, _: Parameters | None = None) -> Message:
-    """The chat template may have written the opening tag, and the model may never close it."""
+    """Part the reasoning from the content. The template may have opened the tag, and the model may never close it."""
     reasoning, closed, content = text.partition("</think>")
     if not closed and not text.lstrip().startswith("<think>"):
         return {"content": text}
@@ -44,7 +44,7 @@ def read_thinking(text: str, _: Parameters | None = None) -> Message:
 
 
 def _tagged(tag: str, parse: Callable[[str, Parameters], Call]) -> Callable[[str, Parameters], Message]:
-    """Calls stand in `tag`, after any reasoning. The end of the turn closes the last one."""
+    """Make a reader for calls that stand in `tag`, after any reasoning. The end of the turn closes the last one."""
     pattern = re.compile(rf"<{tag}>(.*?)(?:</{tag}>|\Z)", re.DOTALL)
 
     def read(text: str, parameters: Parameters) -> Message:
@@ -76,11 +76,16 @@ def _json_call(body: str, _: Parameters | None = None) -> Call:
 
 
 def _xml_call(body: str, parameters: Parameters) -> Call:
-    if not (call := _XML_CALL.fullmatch(body)):
+    call = _XML_CALL.fullmatch(body)
+    if not call:
         raise ValueError("Write the call as <function=name>...</function>.")
-    name, rest, place, arguments = call[1], call[2].strip(), 0, {}
+    name = call[1]
+    rest = call[2].strip()
+    arguments = {}
+    place = 0
     while place < len(rest):
-        if not (argument := _XML_ARGUMENT.match(rest, place)):
+        argument = _XML_ARGUMENT.match(rest, place)
+        if not argument:
             raise ValueError("Write each argument as <parameter=name>...</parameter>.")
         arguments[argument[1]] = _typed(argument[2], parameters.get(name, {}).get(argument[1], {}))
         place = argument.end()
@@ -88,7 +93,7 @@ def _xml_call(body: str, parameters: Parameters) -> Call:
 
 
 def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """Only the schema tells the number 7 from the text 7. Templates spell True and None as Python does."""
+    """Convert a value as its schema says, which alone tells 7 from "7". Templates spell None as Python does."""
     options = [schema, *schema.get("anyOf", ())]
     if any("string" in option.get("type", ()) for option in options):
         return None if schema.get("nullable") and text in ("None", "null") else text
@@ -99,7 +104,7 @@ def _typed(text: str, schema: dict[str, Any]) -> Any:
 
 
 def _python_call(body: str, parameters: Parameters) -> Call:
-    """The text is parsed, and never run."""
+    """Read `name(argument="value")`. The text is parsed, and never run."""
     advice = 'Write the call as name(argument="value"), with literal values.'
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
@@ -142,18 +147,20 @@ def _read_llama3(text: str, _: Parameters) -> Message:
     if not tag:
         if not (_LLAMA_CALL.match(content) and re.search(r'"(?:parameters|arguments)"\s*:', content)):
             return message
-        content, body = "", content
+        body = content
+        content = ""
     return message | {"content": content, "tool_calls": [_attempt(_json_call, body)]}
 
 
 def _read_gpt_oss(text: str, _: Parameters) -> Message:
     """A turn is several messages. Each has a header with its channel and, before or after that, any recipient."""
-    reasoning, content, calls = [], [], []
+    reasoning = []
+    content = []
+    calls = []
     for part in text.split("<|end|>"):
         header, has_header, body = part.partition("<|message|>")
-        if (has_header or "<|channel|>" in part) and (
-            recipient := re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
-        ):
+        recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
+        if recipient and (has_header or "<|channel|>" in part):
             calls.append(_attempt(_addressed_call, recipient[1], body))
         elif "<|channel|>analysis" in header:
             reasoning.append(body)
@@ -176,7 +183,7 @@ FORMS = {
 
 
 def checked_call(entry: Any) -> Call | str:
-    """A call in transformers' layout, from that or from a bare name and arguments. Or what is wrong with it."""
+    """Return a call in transformers' layout, from that or from a bare name and arguments, or else what is wrong."""
     if isinstance(entry, str):
         return entry
     call = entry.get("function", entry) if isinstance(entry, dict) else None

@@ -24,7 +24,9 @@ class Dialogue:
     """Holds an episode's environment, answers the model's messages, and keeps count of what goes wrong."""
 
     def __init__(self, rules: Rules, problem: Problem) -> None:
-        self.rules, self.problem, self.episode = rules, problem, Episode()
+        self.rules = rules
+        self.problem = problem
+        self.episode = Episode()
         self._environment: Any = None
         self._is_closed = False
         self.is_over = False  # by the environment's choice
@@ -32,7 +34,7 @@ class Dialogue:
 
     @property
     def environment(self) -> Any:
-        """Once the episode is closed, the reader takes it over.
+        """The episode's environment. Once the episode is closed, reading it hands it over.
 
         A sampler's requests hold the dialogue in a cycle, which would keep its resources until a garbage collection.
         """
@@ -46,7 +48,7 @@ class Dialogue:
         return self.runner.start(self._open)
 
     def answer(self, message: Message, malformed: Sequence[str]) -> Future[list[Message]] | None:
-        """The replies to a message of the model's, or None if it asks for none."""
+        """Start on the replies to a message of the model's, or return None if it asks for none."""
         if not (message.get("tool_calls") or malformed or self.rules.converses):
             return None
         return self.runner.start(partial(self._answer, message.get("tool_calls") or [], malformed, message))
@@ -74,7 +76,9 @@ class Dialogue:
     def _answer(self, calls: list[dict[str, Any]], malformed: Sequence[str], message: Message) -> list[Message]:
         if not calls and not malformed:
             said = self._result("on_message", partial(self.environment.on_message, message["content"]))
-            return [] if said is None or (self.is_over and not said) else [{"role": "user", "content": str(said)}]
+            if said is None or (self.is_over and not said):
+                return []
+            return [{"role": "user", "content": str(said)}]
         self.episode.calls += len(calls) + len(malformed)
         # In order, since one call may depend on the state that another left.
         results = [(call["function"]["name"], self._call(**call["function"])) for call in calls if not self.is_over]
@@ -89,9 +93,11 @@ class Dialogue:
             inspect.signature(tools[name]).bind(**arguments)
         except TypeError as error:
             return self._error("malformed", f"Wrong arguments for {name}: {error}.")
-        return self._result(name, partial(tools[name], **_own(arguments)), tools[name] is not self.rules.self_timed)
+        call = partial(tools[name], **_own(arguments))
+        return self._result(name, call, limited=tools[name] is not self.rules.self_timed)
 
     def _result(self, name: str, call: Callable[[], Any], limited: bool = True) -> Any:
+        """Run a call that the model caused. Its failure goes back to the model."""
         try:
             with user_code(name):
                 result = self.runner.call(call, self.rules.tool_timeout if limited else None)
@@ -119,7 +125,7 @@ class Dialogue:
         return {"error": text}
 
     def _required(self, name: str, call: Callable[[], Any]) -> Any:
-        """The model has no part in these calls, so their failure stops the run."""
+        """Run a call in which the model has no part. Its failure stops the run."""
         try:
             with user_code(f"{self.problem.origin}: the environment's {name}"):
                 return self.runner.call(call, self.rules.reward_timeout)
@@ -135,7 +141,7 @@ class Dialogue:
 
 
 def _own(values: dict[str, Any]) -> dict[str, Any]:
-    """What a user's code changes must reach neither the data set nor the record of what the model said."""
+    """Copy the values, so that a user's code can change neither the data set nor the record of what the model said."""
     return {name: own_copy(value) for name, value in values.items()}
 
 

@@ -40,8 +40,11 @@ class Rules:
             max_result_tokens is None or max_result_tokens > 0,
             f"model.max_result_tokens must be at least 1, not {max_result_tokens}.",
         )
-        self.max_turns, self.tool_timeout, self.max_result_tokens = max_turns, tool_timeout, max_result_tokens
-        self.concurrent, self.reward_timeout = concurrent_tools, reward_timeout
+        self.max_turns = max_turns
+        self.tool_timeout = tool_timeout
+        self.max_result_tokens = max_result_tokens
+        self.concurrent = concurrent_tools
+        self.reward_timeout = reward_timeout
         # The sandbox limits its programs itself, and the wait for a free core must not count against them.
         self.self_timed = python_tool(tool_timeout) if "python" in tools else None
         self.tools = [self.self_timed if tool == "python" else _callable(tool, "model.tools") for tool in tools]
@@ -94,7 +97,7 @@ def _example(factory: Callable[[], Any]) -> Any:
 
 
 def _public_methods(example: Any) -> list[str]:
-    """Read from the class, because a property may not work before `reset`."""
+    """List the methods that are tools. They are read from the class, because a property may not work before `reset`."""
     names = (name for name, _ in inspect.getmembers(type(example), inspect.isfunction))
     return [name for name in names if not name.startswith("_") and name not in _NOT_TOOLS]
 

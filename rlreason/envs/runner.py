@@ -23,7 +23,8 @@ class Runner:
     def __init__(self, concurrent: bool) -> None:
         self._concurrent = concurrent
         self._thread: _Thread | None = None
-        self._is_closed, self._lock = False, threading.Lock()  # a step that fails closes it from another thread
+        self._is_closed = False
+        self._lock = threading.Lock()  # a step that fails closes it from another thread
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Begin some work that is made of calls. If episodes are concurrent, it waits for them on a further thread."""
@@ -42,7 +43,8 @@ class Runner:
 
         def work() -> Any:
             nonlocal is_async
-            is_async = inspect.isawaitable(result := function())
+            result = function()
+            is_async = inspect.isawaitable(result)
             return awaited(result)
 
         try:
@@ -58,7 +60,8 @@ class Runner:
     def _call_on_thread(self, work: Callable[[], T], seconds: float | None) -> T:
         with self._lock:
             require(not self._is_closed, "The step has ended.")
-            self._thread = thread = self._thread or _Thread()
+            thread = self._thread or _Thread()
+            self._thread = thread
             future = thread.submit(work)
         try:
             if not wait([future], seconds).not_done:
@@ -72,6 +75,7 @@ class Runner:
         raise Overdue(seconds)
 
     def close(self) -> None:
+        """Let the thread end. No more calls will come."""
         with self._lock:
             self._is_closed = True
             if thread := self._thread:
@@ -79,7 +83,7 @@ class Runner:
 
 
 class _Thread(threading.Thread):
-    """Unlike an executor's, it does not keep the program from ending while a call hangs."""
+    """Runs jobs in turn. Unlike an executor's thread, it does not keep the program from ending while one hangs."""
 
     def __init__(self) -> None:
         super().__init__(name="rlreason-episode", daemon=True)
@@ -99,7 +103,7 @@ class _Thread(threading.Thread):
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(Overdue))
 
     def answers(self) -> bool:
-        """Whether it is soon free for more work."""
+        """Return whether it is soon free for more work."""
         self.submit(lambda: None)  # an interruption that comes after the work has ended falls on this one
         return not wait([self.submit(lambda: None)], _GRACE_SECONDS).not_done
 

@@ -11,10 +11,10 @@ VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")  #
 
 
 def trl_getters(columns: Collection[str], messages: bool | None) -> dict[str, Callable[[Completion], Any]]:
-    """For each keyword, what gives a completion's item. `messages` forces conversations or texts."""
+    """Return, by keyword, the function that gives a completion's item. `messages` forces conversations or texts."""
     return {
         **{name: partial(_cell, name) for name in columns if name not in ("prompt", "completion")},
-        "answer": lambda c: c.problem.answer if c.problem.columns.get("answer") is None else _cell("answer", c),
+        "answer": _answer,
         "prompts": lambda c: own_copy(_prompt(c, messages)),
         "completions": lambda c: own_copy(_reply(c, messages)),
         "completion_ids": lambda c: None if c.token_ids is None else list(c.token_ids),
@@ -22,8 +22,9 @@ def trl_getters(columns: Collection[str], messages: bool | None) -> dict[str, Ca
 
 
 def verl_arguments(completion: Completion) -> dict[str, Any]:
-    """The ground truth is the cell as it stands, which may be a struct, and not the gold answer read from it."""
-    problem, row = completion.problem, completion.problem.columns
+    """Return verl's keywords. The ground truth is the cell as it stands, and not the gold answer read from it."""
+    problem = completion.problem
+    row = problem.columns
     holder = row.get("reward_model")
     truth = holder["ground_truth"] if isinstance(holder, dict) and "ground_truth" in holder else row.get("ground_truth")
     return {
@@ -35,12 +36,17 @@ def verl_arguments(completion: Completion) -> dict[str, Any]:
 
 
 def own_copy(cell: Any) -> Any:
-    """A function may change its arguments, which must not change the data set."""
+    """Copy a list or a dictionary, so that a function that changes its arguments leaves the data set as it is."""
     return copy.deepcopy(cell) if isinstance(cell, list | dict) else cell
 
 
 def _cell(name: str, completion: Completion) -> Any:
     return own_copy(completion.problem.columns.get(name))
+
+
+def _answer(completion: Completion) -> Any:
+    cell = _cell("answer", completion)
+    return completion.problem.answer if cell is None else cell
 
 
 def _prompt(completion: Completion, messages: bool | None) -> str | list[Message]:
@@ -55,6 +61,6 @@ def _reply(completion: Completion, messages: bool | None) -> str | list[Message]
         messages = completion.episode is not None or not isinstance(completion.problem.prompt, str)
     if not messages:
         return completion.text
-    return (
-        [{"role": "assistant", "content": completion.text}] if not completion.episode else completion.episode.messages
-    )
+    if completion.episode:
+        return completion.episode.messages
+    return [{"role": "assistant", "content": completion.text}]

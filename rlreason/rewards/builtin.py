@@ -48,14 +48,18 @@ class Correct(BuiltIn):
                 cases[place] = Case(tidy(problem.answer), parsed.answer, tuple(problem.choices))
         comparisons = self.context.verifier.compare(cases.values())
         for place, case in cases.items():
-            judgement, comparison = parsed_completions[place].judgement, comparisons[case]
-            judgement.answer, judgement.timed_out = comparison.key, comparison.timed_out
+            comparison = comparisons[case]
+            judgement = parsed_completions[place].judgement
+            judgement.answer = comparison.key
+            judgement.timed_out = comparison.timed_out
             values[place] = float(comparison.correct)
         return values
 
 
 @dataclass
 class Format(BuiltIn):
+    """1 if there is a final answer and, where thinking is asked for or opened, one closed block of it before."""
+
     think: bool = False
 
     def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[bool]:
@@ -78,11 +82,11 @@ class Length(BuiltIn):
     start: float = 0.0
 
     def __post_init__(self) -> None:
-        self._limit = limit = self.context.token_limit or 0
-        require(limit, "The reward 'length' needs a token limit. Set max_new_tokens, or leave the reward out.")
+        self._limit = self.context.token_limit or 0
+        require(self._limit, "The reward 'length' needs a token limit. Set max_new_tokens, or leave the reward out.")
         require(
-            0 <= self.start < limit,
-            f"The reward 'length' starts at {self.start} tokens. Give 0 or more, below max_new_tokens ({limit}).",
+            0 <= self.start < self._limit,
+            f"The reward 'length' starts at {self.start} tokens. Give 0 or more, below max_new_tokens ({self._limit}).",
         )
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
@@ -94,7 +98,7 @@ class Length(BuiltIn):
         return [min(1.0, max(0.0, (self._limit - len(ids)) / (self._limit - start))) for ids in completion_ids]
 
 
-class _OfTask(BuiltIn):
+class _TaskReward(BuiltIn):
     def check_problems(self, problems: Sequence[Problem]) -> None:
         require(
             any(problem.checker is not None for problem in problems),
@@ -103,20 +107,26 @@ class _OfTask(BuiltIn):
         )
 
 
-class Quality(_OfTask):
+class Quality(_TaskReward):
+    """A task's objective relative to its reference solution, at most 1."""
+
     def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
         verdicts = [parsed.judgement.verdict for parsed in parsed_completions]
         # A completion can beat a reference that is only the best known.
         return [None if verdict is None else min(1.0, verdict.quality) for verdict in verdicts]
 
 
-class Feasible(_OfTask):
+class Feasible(_TaskReward):
+    """1 if the answer meets a task's constraints."""
+
     def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[bool | None]:
         verdicts = [parsed.judgement.verdict for parsed in parsed_completions]
         return [None if verdict is None else verdict.feasible for verdict in verdicts]
 
 
 class Environment(BuiltIn):
+    """What the environment's `get_reward` gave the episode."""
+
     def __call__(self, parsed_completions: Sequence[ParsedCompletion]) -> list[float | None]:
         episodes = [parsed.completion.episode for parsed in parsed_completions]
         return [None if episode is None else episode.reward for episode in episodes]

@@ -28,24 +28,31 @@ class Caller:
     def __init__(
         self, reward: Reward, columns: Collection[str], seconds: float | None = None, step: int = 0, max_steps: int = 0
     ) -> None:
-        self._reward, self._columns = reward, columns
+        self._reward = reward
+        self._columns = columns
         self._seconds = seconds
         self._state = SimpleNamespace(global_step=step, max_steps=max_steps)
         self._parameters = inspect.signature(reward.function).parameters
-        self._accepted, self._verl = keywords(reward.function), _verl_keywords(self._parameters)
+        self._accepted = keywords(reward.function)
+        self._verl = _verl_keywords(self._parameters)
 
     def check_parameters(self, has_environment: bool) -> None:
+        """Refuse a function that needs an argument which it would not be given."""
         name = self._reward.name
-        trl = [*trl_getters(self._columns, None), *self._context([], Log(name, 0)), *["environments"] * has_environment]
+        trl = [*trl_getters(self._columns, None), *self._context([], Log(name, 0))]
+        if has_environment:
+            trl.append("environments")
         offered = [*(self._verl or trl), *self._reward.options]
-        for p in self._parameters.values():
-            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in offered:
-                require(p.name != "environments", f"The reward '{name}' needs a model.environment. Name one.")
-                given = "one of verl's arguments" if self._verl else "a column of the data"
-                raise RLReasonError(
-                    f"The reward '{name}' needs '{p.name}', which is neither {given} nor one of "
-                    f"its options. {suggestion(p.name, offered)}"
-                )
+        for needed, parameter in self._parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if needed in offered or is_variadic or parameter.default is not parameter.empty:
+                continue
+            require(needed != "environments", f"The reward '{name}' needs a model.environment. Name one.")
+            given = "one of verl's arguments" if self._verl else "a column of the data"
+            raise RLReasonError(
+                f"The reward '{name}' needs '{needed}', which is neither {given} nor one of its options. "
+                f"{suggestion(needed, offered)}"
+            )
 
     def score(self, batch: Batch) -> list[float | None]:
         """Return the reward's values, and add what it logs to the judgements."""
@@ -56,7 +63,8 @@ class Caller:
             error = failure.__cause__
             if isinstance(error, Overdue):
                 raise
-            culprit, advice = self._find_culprit(batch, error), self._advice(batch, error)
+            culprit = self._find_culprit(batch, error)
+            advice = self._advice(batch, error)
             raise RLReasonError(f"{str(failure).removesuffix('.')}, {culprit}.{advice}") from error
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(batch):
@@ -85,11 +93,17 @@ class Caller:
                 lists = {name: [get(parsed.completion) for parsed in batch] for name, get in getters.items()}
                 result = self._apply(lists | self._context(batch, log))
             result = awaited(result)
-            return list(result) if isinstance(result, map) or inspect.isgenerator(result) else result, log
+            if isinstance(result, map) or inspect.isgenerator(result):
+                result = list(result)
+        return result, log
 
     def _context(self, batch: Batch, log: Log) -> dict[str, Any]:
-        """The arguments in TRL's form that do not come from the data."""
-        arguments = {"trainer_state": self._state, "log_extra": log.log_extra, "log_metric": log.log_metric}
+        """Return the arguments in TRL's form that do not come from the data."""
+        arguments: dict[str, Any] = {
+            "trainer_state": self._state,
+            "log_extra": log.log_extra,
+            "log_metric": log.log_metric,
+        }
         if any(parsed.completion.environment is not None for parsed in batch):
             arguments["environments"] = [parsed.completion.environment for parsed in batch]
         if "parsed_completions" in self._parameters:
@@ -112,7 +126,7 @@ class Caller:
         return None
 
     def _find_culprit(self, batch: Batch, error: BaseException | None) -> str:
-        # Whole groups, because a function may compare the completions of one problem.
+        """Say which row fails. It tries whole groups, as a function may compare the completions of one problem."""
         for _, members in itertools.groupby(batch, key=lambda parsed: id(parsed.completion.problem)):
             group = list(members)
             if type(self._error_of(group, self._reward.messages)) is type(error):
@@ -120,7 +134,7 @@ class Caller:
         return f"for the batch that starts at {batch[0].completion.problem.origin}, but for no row of it alone"
 
     def _advice(self, batch: Batch, error: BaseException | None) -> str:
-        """Names the setting `messages`, if the function took a text for a conversation or the other way round."""
+        """Name the setting `messages`, if the function took a text for a conversation or the other way round."""
         may_help = self._reward.messages is None and not self._verl
         if not may_help or not isinstance(error, TypeError | AttributeError | LookupError):
             return ""
@@ -129,16 +143,20 @@ class Caller:
             again = self._error_of(batch, messages)
             # A second fault need not hide a first that is unmistakable.
             if again is None or ("string indices" in str(error) and "string indices" not in str(again)):
-                expected, given = ("messages", "text") if messages else ("text", "messages")
+                expected = "messages" if messages else "text"
+                given = "text" if messages else "messages"
                 entry = f"{{function: {self._reward.source}, messages: {str(messages).lower()}}}"
                 return f" It was given {given}. If it expects {expected}, list it as {entry}."
         return ""
 
 
 def _verl_keywords(names: Collection[str]) -> list[str]:
-    """The keywords that a function in one of verl's two forms is offered; none for one in TRL's."""
-    endings = [ending for ending in ("", "s") if f"solution_str{ending}" in names and "completions" not in names]
-    return [name + ending for ending in endings[:1] for name in VERL_KEYWORDS]
+    """Return the keywords that a function in one of verl's two forms is offered; none for one in TRL's."""
+    if "completions" in names:
+        return []
+    if "solution_str" in names:
+        return list(VERL_KEYWORDS)
+    return [f"{name}s" for name in VERL_KEYWORDS] if "solution_strs" in names else []
 
 
 async def _together(calls: list[Any]) -> list[Any]:
@@ -167,7 +185,7 @@ def _number(value: Any, reward: Reward, completion: Completion) -> float | None:
 
 def require_in_range(value: float | None, reward: Reward, completion: Completion) -> None:
     if value is not None and not reward.low <= value <= reward.high:
-        squash = " Or give it options: {sigmoid: true}." * isinstance(reward.function, RewardModel)
+        squash = " Or give it options: {sigmoid: true}." if isinstance(reward.function, RewardModel) else ""
         raise RLReasonError(
             f"The reward '{reward.name}' gave {value} for {completion.problem.origin}, outside its range "
             f"[{reward.low:g}, {reward.high:g}], which this advantage estimator needs. Declare it in the list of "

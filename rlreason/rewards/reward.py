@@ -40,7 +40,7 @@ class Reward:
 
 
 def keywords(function: Callable[..., Any]) -> list[str] | None:
-    """The keywords that a function accepts; None if it accepts any."""
+    """Return the keywords that a function accepts; None if it accepts any."""
     parameters = inspect.signature(function).parameters.values()
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
         return None
@@ -48,11 +48,15 @@ def keywords(function: Callable[..., Any]) -> list[str] | None:
 
 
 def resolve_reward(setting: RewardSetting, context: ScoringContext) -> Reward:
+    """Find an entry's function, and check the rest of the entry."""
     entry: Mapping[str, Any] = setting if isinstance(setting, Mapping) else {"function": setting}
     _check_keys(entry, ["function", "name", "weight", "range", "options", "messages"], "A reward has no setting")
     function, own_name = _find(entry.get("function"), context)
     name = str(entry.get("name") or own_name)
-    weight, bounds, options = entry.get("weight", 1), entry.get("range", (0, 1)), entry.get("options") or {}
+    weight = entry.get("weight", 1)
+    bounds = entry.get("range", (0, 1))
+    options = entry.get("options") or {}
+    messages = entry.get("messages")
     if not math.isfinite(_number(weight)):
         raise RLReasonError(f"The weight of the reward '{name}' is {weight!r}. Give a number, such as 0.5.")
     low, high = map(_number, bounds) if isinstance(bounds, list | tuple) and len(bounds) == 2 else (0.0, 0.0)
@@ -61,18 +65,20 @@ def resolve_reward(setting: RewardSetting, context: ScoringContext) -> Reward:
     if not isinstance(options, Mapping):
         raise RLReasonError(f"The options of the reward '{name}' are {options!r}. Give {{keyword: value}}.")
     source = entry["function"] if isinstance(entry["function"], str) else own_name
-    if not isinstance(messages := entry.get("messages"), bool | None):
+    if not isinstance(messages, bool | None):
         raise RLReasonError(f"The setting messages of the reward '{name}' is {messages!r}. Give true or false.")
     if isinstance(function, BuiltIn | RewardModel):
         function = _with_options(function, options, name)
     elif (known := keywords(function)) is not None:
         _check_keys(options, known, f"The reward '{name}' has no option")
     if isinstance(function, RewardModel):
-        options, messages = {}, messages is not False
+        options = {}  # they are its fields now
+        messages = messages is not False
     return Reward(name, function, source, float(weight), low, high, dict(options), messages)
 
 
 def _find(function: object, context: ScoringContext) -> tuple[Any, str]:
+    """Return the function that a setting names, and its default name."""
     if isinstance(function, str):
         if function in BUILT_IN:
             return BUILT_IN[function](context), function
@@ -84,7 +90,8 @@ def _find(function: object, context: ScoringContext) -> tuple[Any, str]:
             )
         if function.endswith(".py"):
             raise RLReasonError(f"The reward '{function}' names only a file. Write it as {function}:function.")
-        if callable(found := import_object(function)):
+        found = import_object(function)
+        if callable(found):
             return found, function.replace(":", ".").rpartition(".")[2]
     if not callable(function):
         raise RLReasonError(f"A reward's function is {function!r}. Give a built-in's name or file.py:function.")

@@ -16,16 +16,16 @@ class Roster:
     def __init__(
         self, settings: Iterable[RewardSetting] | None, context: ScoringContext, environment: type | None
     ) -> None:
-        has_own = hasattr(environment, "get_reward")
+        has_get_reward = hasattr(environment, "get_reward")
         advice = f"rewards is {settings!r}. Give a list of one or more, such as [correct, format]."
         require(not isinstance(settings, str | Mapping) and not callable(settings), advice)
         self.rewards = [resolve_reward(setting, context) for setting in settings or ()]
-        require(self.rewards or settings is None or has_own, advice)
-        if has_own and not any(isinstance(reward.function, Environment) for reward in self.rewards):
+        require(self.rewards or settings is None or has_get_reward, advice)
+        if has_get_reward and not any(isinstance(reward.function, Environment) for reward in self.rewards):
             self.rewards.append(resolve_reward("environment", context))
         self._always = {reward.name for reward in self.rewards if isinstance(reward.function, Environment)}
         require(
-            has_own or not self._always,
+            has_get_reward or not self._always,
             "The reward 'environment' needs a model.environment with a method get_reward. Add one, or leave this out.",
         )
         names = [reward.name for reward in self.rewards]
@@ -40,19 +40,25 @@ class Roster:
     def enlist(self, problems: Sequence[Problem]) -> list[set[str]]:
         """Return the names of each problem's rewards. If the run names none, add those that suit the data."""
         if not self._shared:
-            kinds = {problem.checker is not None for problem in problems if problem.rewards is None}
-            defaults = ["correct"] * (False in kinds) + ["quality", "feasible"] * (True in kinds)
+            without_list = [problem for problem in problems if problem.rewards is None]
+            defaults = []
+            if any(problem.checker is None for problem in without_list):
+                defaults.append("correct")
+            if any(problem.checker is not None for problem in without_list):
+                defaults += ["quality", "feasible"]
             self._shared.update(self._add(name).name for name in defaults)
         return [self._names_for(problem) for problem in problems]
 
     def _names_for(self, problem: Problem) -> set[str]:
-        if (own := problem.rewards) is None:
+        own = problem.rewards
+        if own is None:
             return self._shared
         if id(own) not in self._lists:
             self._lists[id(own)] = own, {self._add(setting).name for setting in own} | self._always
         return self._lists[id(own)][1]
 
     def _add(self, setting: RewardSetting) -> Reward:
+        """Return the reward that a data set names, after adding it if it is new."""
         by_name = {reward.name: reward for reward in self.rewards}
         if isinstance(setting, str) and setting in by_name:
             return by_name[setting]

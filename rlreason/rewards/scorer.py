@@ -83,7 +83,7 @@ class Scorer:
     def score(
         self, completions: Sequence[Completion], *, check_range: bool = False, step: int = 0, max_steps: int = 0
     ) -> list[Judgement]:
-        """One judgement for each completion. `step` and `max_steps` reach users' functions in `trainer_state`."""
+        """Judge each completion. `step` and `max_steps` reach users' functions in `trainer_state`."""
         if not completions:
             return []
         problems = [completion.problem for completion in completions]
@@ -104,7 +104,7 @@ class Scorer:
         return [parsed.judgement for parsed in parsed_completions]
 
     def check_answers(self, completions: Sequence[Completion]) -> list[Judgement]:
-        """Judgements with `correct` as their only reward, whether or not it is one of this scorer's."""
+        """Judge completions with `correct` as their only reward, whether or not it is one of this scorer's."""
         parsed_completions = self._parse(completions)
         for parsed, value in zip(parsed_completions, Correct(self._context)(parsed_completions), strict=True):
             parsed.judgement.rewards = [value]
@@ -130,7 +130,7 @@ class Scorer:
         return parsed_completions
 
     def _add_verdicts(self, group: list[ParsedCompletion]) -> None:
-        """A task may be a user's code too. Guarding it costs more than one of our verdicts, so a group shares that."""
+        """Ask the problem's checker, which may be a user's. A guard costs more than a verdict, so a group shares it."""
         problem = group[0].completion.problem
         if problem.checker is not None:
             with guarded(f"The checker of {problem.origin}", self._reward_timeout):

@@ -45,11 +45,17 @@ class _Answer(NamedTuple):
 
 
 class Guard(Callback):
-    """The module adds one to every `fit` and `validate`, after all callbacks but those that save checkpoints."""
+    """Ends a run early on all ranks, with a checkpoint.
+
+    The module adds one to every `fit` and `validate`, after all callbacks but those that save checkpoints.
+    """
 
     def __init__(self, writers: list[FolderWriter], requeue_signal: int | None) -> None:
-        self._writers, self._requeue_signal = writers, requeue_signal
-        self._home, self._held, self._listener = Path.cwd(), ExitStack(), Listener()
+        self._writers = writers
+        self._requeue_signal = requeue_signal
+        self._home = Path.cwd()
+        self._held = ExitStack()  # what is undone when the run ends
+        self._listener = Listener()
         self._is_running = False
         self._trouble: list[_Answer] = []
 
@@ -65,10 +71,11 @@ class Guard(Callback):
             on_rank_zero(lambda: guard._held.enter_context(locked(Path(trainer.default_root_dir))))
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        """Until now a signal simply ends the process, which has nothing to lose."""
+        """Start to listen. Until now a signal simply ends the process, which has nothing to lose."""
         everyone = gather(lambda: (trainer.node_rank, os.getpid(), uuid.uuid4().hex))
         self._neighbours = {process for node, process, _ in everyone if node == trainer.node_rank} - {os.getpid()}
-        self._roll_call, self._is_running = _RollCall(everyone[0][2]), True
+        self._roll_call = _RollCall(everyone[0][2])
+        self._is_running = True
         if threading.current_thread() is threading.main_thread():
             further = [*_WARNINGS, *filter(None, [self._requeue_signal])]
             self._held.enter_context(self._listener.listening(further, self._neighbours))
@@ -109,7 +116,7 @@ class Guard(Callback):
                 self._end_early(trainer, pl_module, exception)
 
     def _go_home(self) -> None:
-        """Relative paths in the settings keep their meaning, whatever a callback does."""
+        """Put the working directory back, so that relative paths keep their meaning whatever a callback does."""
         with suppress(OSError):
             os.chdir(self._home)
 
@@ -145,7 +152,7 @@ class Guard(Callback):
                 logger.info(note)
 
     def _status(self, number: int) -> int:
-        """Lightning's launcher kills the first process if one that it started fails, so those report nothing."""
+        """Return the exit status. It is 0 in the ranks that Lightning started, or it would kill the first one."""
         return 0 if os.getppid() in self._neighbours else 128 + number
 
     def _save(self, trainer: Trainer, exception: BaseException, requeue: bool) -> None:
@@ -162,10 +169,11 @@ class Guard(Callback):
 
 
 class _RollCall:
-    """Through the process group's store. Unlike a collective, it cannot pair up with another call that a rank is in."""
+    """Gathers the ranks' answers through their store. Unlike a collective, it cannot pair up with another call."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._round = name, 0
+        self._name = name
+        self._round = 0
 
     def __call__(self, mine: _Answer, wait: timedelta | None = None) -> list[_Answer]:
         if world_size() == 1:

@@ -43,7 +43,7 @@ class Listener:
 
     @contextmanager
     def listening(self, further: Collection[int], neighbours: Collection[int]) -> Iterator[None]:
-        """To SIGINT and SIGTERM, and to those of `further` that nobody else has claimed, as `nohup` does SIGHUP."""
+        """Handle SIGINT, SIGTERM, and those of `further` that nobody else has claimed, as `nohup` does SIGHUP."""
         numbers = {signal.SIGINT, signal.SIGTERM, *(n for n in further if signal.getsignal(n) == signal.SIG_DFL)}
         self._earlier = {number: signal.signal(number, self._note) or signal.SIG_DFL for number in numbers}
         pipe, writing_end = os.pipe()
@@ -73,14 +73,15 @@ class Listener:
             raise _Break
 
     def _watch(self, pipe: int, neighbours: Collection[int]) -> None:
-        """In a thread, because Python runs no handler while this rank waits for one whose reward hangs."""
+        """Pass a signal on to the other ranks, from a thread: no handler runs while this rank waits for another."""
         while (number := os.read(pipe, 1)[0]) not in self._earlier:
             if self._is_over.is_set():
                 return
         for process in neighbours:
             with suppress(OSError):
                 os.kill(process, signal.SIGTERM)
-        logger.info("\nStopping." + " Press Ctrl-C again to stop without a checkpoint." * (number == signal.SIGINT))
+        advice = " Press Ctrl-C again to stop without a checkpoint." if number == signal.SIGINT else ""
+        logger.info(f"\nStopping.{advice}")
         while not self._is_over.wait(1):
             if self.is_working:  # it caught the break and went on, or it hangs in cleaning up
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -112,7 +113,7 @@ os.register_at_fork(
 
 
 def interruptible(work: Callable[[], T]) -> Callable[[], T]:
-    """For a rank's own share of sampling or scoring, which changes no weights and may run a user's code.
+    """Wrap a rank's own share of sampling or scoring, which changes no weights and may run a user's code.
 
     A signal breaks it off, `sys.exit` in it is an ordinary error, and it cannot change the working folder.
     """
@@ -134,7 +135,7 @@ def interruptible(work: Callable[[], T]) -> Callable[[], T]:
 
 
 def _call(work: Callable[[], T], listener: Listener) -> T:
-    """The handler looks for this frame. With a flag instead, it could raise just outside the `try`."""
+    """Run the work. The handler looks for this frame. With a flag instead, it could raise just outside the `try`."""
     if listener.received:
         raise _Break
     return work()

@@ -19,17 +19,19 @@ _SIGNAL = signal.SIGVTALRM  # SIGALRM stays free for the reward: Math-Verify use
 
 @contextlib.contextmanager
 def guarded(what: str, seconds: float | None) -> Iterator[None]:
+    """Run a user's code under a time limit, and put the working directory back. Its errors begin with `what`."""
     with user_code(what), contextlib.chdir(Path.cwd()), time_limit(seconds):
         yield
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """The code stays on the calling thread. Python can interrupt only the main one, so only that has the limit."""
+    """Raise `Overdue` in the block once its time is up. Signals reach only the main thread, so others have no limit."""
     if not seconds or threading.current_thread() is not threading.main_thread():
         yield
         return
-    deadline, finished = time.monotonic() + seconds, threading.Event()
+    deadline = time.monotonic() + seconds
+    finished = threading.Event()
     interrupted = False
 
     def interrupt(*_: object) -> None:
@@ -43,7 +45,8 @@ def time_limit(seconds: float | None) -> Iterator[None]:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
     # The thread ends a wait. The kernel's timer ends work that keeps that thread from running, such as a regex.
-    previous, waker = signal.signal(_SIGNAL, interrupt), threading.Thread(target=wake, daemon=True)
+    previous = signal.signal(_SIGNAL, interrupt)
+    waker = threading.Thread(target=wake, daemon=True)
     waker.start()
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)
@@ -75,7 +78,8 @@ def awaited(result: Any) -> Any:
 
 def require_free_loop(seconds: float) -> None:
     """Refuse code that blocks the loop. It cannot be cancelled, and other episodes would be given timeouts for it."""
-    loop, answered = _event_loop(os.getpid()), threading.Event()
+    loop = _event_loop(os.getpid())
+    answered = threading.Event()
     loop.call_soon_threadsafe(answered.set)
     if not answered.wait(seconds) and (task := asyncio.current_task(loop)):
         _event_loop.cache_clear()  # a later run in this process needs a loop that works
@@ -87,7 +91,7 @@ def require_free_loop(seconds: float) -> None:
 
 @functools.cache
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for each process, as async clients bind to theirs; in a thread, as a notebook already runs one."""
+    """Start the process's one loop, to which async clients bind. It has a thread, as a notebook already runs a loop."""
     loop = asyncio.new_event_loop()
 
     def serve() -> None:

@@ -60,11 +60,13 @@ class PassesTests(BuiltIn):
         jobs = []
         for completion in completions:
             key = id(completion.problem)
-            jobs.append((key, _program(completion, suite) if (suite := suites[key]) else ""))
+            suite = suites[key]
+            jobs.append((key, _program(completion, suite) if suite else ""))
 
         def score(job: tuple[int, str]) -> float | None:
             key, program = job
-            if (suite := suites[key]) is None:
+            suite = suites[key]
+            if suite is None:
                 return None
             if not program.strip():
                 return 0.0
@@ -83,7 +85,7 @@ class PassesTests(BuiltIn):
 
 
 def _suite(problem: Problem, skip_unusable: bool) -> tuple[Asserts | Pairs | None, str]:
-    """The row's tests, or else why it is left unscored."""
+    """Return the row's tests, or else why it is left unscored."""
     try:
         if suite := read_suite(problem.columns):
             return suite, ""

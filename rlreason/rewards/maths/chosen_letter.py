@@ -23,10 +23,11 @@ class Choice(NamedTuple):
 
 
 def chosen_option(answer: str, options: Sequence[str]) -> Choice | None:
-    """A letter, a letter with some text, or the text of exactly one option."""
+    """Read a letter, a letter with some text, or the text of exactly one option."""
     if len(answer) > LONGEST_MATHS:
         return None
-    letters, options = string.ascii_uppercase[: len(options)], options[:26]
+    letters = string.ascii_uppercase[: len(options)]
+    options = options[:26]
     letter, text, _ = _parse_letter(answer)
     if letter and letter in letters and not text:
         return Choice(letter)
@@ -41,7 +42,7 @@ def chosen_option(answer: str, options: Sequence[str]) -> Choice | None:
 
 
 def labelled_choice(answer: str) -> Choice | None:
-    """For rows without options: `C`, `(C)` or `C. 7`, where the text names no second letter and does not hedge."""
+    """Read `C`, `(C)` or `C. 7` in a row without options. The text may name no second letter and may not hedge."""
     letter, text, is_label = _parse_letter(answer)
     if not letter or letter not in "ABCDEFGHIJ":
         return None
@@ -55,7 +56,7 @@ def names_a_letter(answer: str, options: Sequence[str]) -> bool:
 
 
 def without_letter(answer: str) -> str:
-    """The 12 of `(C) 12`, for a question that lists options and has a value as its gold answer."""
+    """Return the 12 of `(C) 12`, for a question that lists options and has a value as its gold answer."""
     choice = labelled_choice(answer) if _BRACKETED_LETTER.search(answer[:20]) else None
     return choice.text if choice and choice.text[:1] not in "([" else answer
 
@@ -64,7 +65,8 @@ def _parse_letter(answer: str) -> tuple[str, str, bool]:
     """Return the leading letter, the text after it, and whether the letter is marked as its label. Empty if none."""
     text = respell(answer) if len(answer) <= LONGEST_MATHS else ""
     lead_in = _LEAD_IN.match(text)
-    if not (match := _LETTERED.fullmatch(text[lead_in.end() if lead_in else 0 :])):
+    match = _LETTERED.fullmatch(text[lead_in.end() if lead_in else 0 :])
+    if not match:
         return "", "", False
     text = tidy(match["text"])
     goes_on = re.match(r"[+*/^_=<>,;!]|\\(?:cdot|times)", text)  # as a formula does, and so may "A - 2"

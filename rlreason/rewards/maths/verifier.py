@@ -44,6 +44,8 @@ class Comparison:
 
 
 class Verifier:
+    """Compares answers with gold answers. Threads may share it."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._workers = [_Worker(timeout) for _ in range(_WORKERS)]
@@ -64,7 +66,7 @@ class Verifier:
             worker.stop()
 
     def compare(self, cases: Iterable[Case]) -> dict[Case, Comparison]:
-        """One comparison for each distinct case."""
+        """Compare each distinct case once."""
         plans = {case: _compare_letters(case) for case in dict.fromkeys(cases)}
         values = self._compare_values(pair for _, pair in plans.values() if pair)
         results = {case: by_letter for case, (by_letter, _) in plans.items() if by_letter}
@@ -77,7 +79,7 @@ class Verifier:
         return results
 
     def _fits_another_option(self, case: Case, pair: _Pair) -> bool:
-        """A value without a letter must be that of one option only."""
+        """Return whether a value that came without a letter equals more than one option."""
         if not case.options or pair[1] != case.answer:
             return False
         pairs = [(tidy(text), case.answer) for text in case.options]
@@ -134,12 +136,15 @@ def _option(letter: str, options: tuple[str, ...]) -> str:
 
 
 def _compare_here(gold: str, answer: str) -> Comparison | None:
-    expected, given = plain_number(gold), plain_number(answer)
+    """Compare plain numbers, words and very long texts. Return None for whatever needs a worker."""
+    expected = plain_number(gold)
+    given = plain_number(answer)
     if expected is not None and given is not None:
         return Comparison(expected == given, answer_key(answer))
     if max(len(gold), len(answer)) > LONGEST_MATHS:
         return Comparison(fold(gold) == fold(answer), answer_key(answer), len(gold) > LONGEST_MATHS)
-    if _is_words(text := respell(gold)):
+    text = respell(gold)
+    if _is_words(text):
         given_text = as_text(respell(answer))
         return Comparison(as_text(text) == given_text, given_text if given is None else answer_key(answer), True)
     return None
@@ -183,10 +188,12 @@ class _Worker:
         for _ in range(2):
             process = self.start()
             assert process.stdin and process.stdout
-            self._ready = ready = self._ready or "ready\n" in process.stdout
+            self._ready = self._ready or "ready\n" in process.stdout
+            ready = self._ready
             with suppress(BrokenPipeError):
                 print(json.dumps([gold, answer]), file=process.stdin, flush=True)
-            if (reply := process.stdout.readline()).endswith("\n"):
+            reply = process.stdout.readline()
+            if reply.endswith("\n"):
                 return tuple(json.loads(reply))
             timed_out = process.wait() == -signal.SIGPROF
             self.stop()
