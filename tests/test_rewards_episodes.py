@@ -137,12 +137,11 @@ MEANS = {
 def test_training_metrics_of_episodes():
     group = group_of_episodes()
     rewards = Rewards(torch.zeros(1, 4, 1).double(), ["r"], *torch.tensor([[1.0], [0.0], [1.0]]).double())
-    rollout = Rollout([group], rewards, {"tokens/step": 1, "time/step": 1})
+    rollout = Rollout([group], rewards, {"tokens/step": 1, "time/step": 1}, advantages=torch.zeros(1, 4))
     metrics = rollout_metrics(rollout)
     assert {name: value for name, value in metrics.items() if name.startswith("episode/")} == MEANS
     assert metrics["entropy"] == 2
-    for each in group.samples:
-        each.episode = None
+    group.outlines = [outline._replace(episode=None) for outline in group.outlines]
     assert not any(name.startswith("episode/") for name in rollout_metrics(rollout))
 
 
