@@ -141,8 +141,7 @@ def test_training_metrics_of_episodes():
     metrics = rollout_metrics(rollout)
     assert {name: value for name, value in metrics.items() if name.startswith("episode/")} == MEANS
     assert metrics["entropy"] == 2
-    for each in group.samples:
-        each.episode = None
+    group.outlines = [outline._replace(episode=None) for outline in group.outlines]
     assert not any(name.startswith("episode/") for name in rollout_metrics(rollout))
 
 
