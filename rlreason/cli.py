@@ -1,6 +1,5 @@
 """The `rlreason` command. Each subcommand is imported only when it runs, so that `--help` answers at once."""
 
-import argparse
 import logging
 import os
 import sys
@@ -27,21 +26,22 @@ _COMMANDS = {
     "report": ("report", "draw and compare runs"),
     "recipes": ("recipes", "list the shipped configurations, or print one"),
 }
+_LISTING = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in _COMMANDS.items())
+_HELP = f"""usage: rlreason COMMAND [options]
+
+Teach language models to reason, by RL with verifiable rewards.
+
+commands:
+{_LISTING}
+
+`rlreason COMMAND --help` lists a command's options, and `rlreason --version` prints the version."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    listing = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        prog="rlreason",
-        usage="rlreason COMMAND [options]",
-        description=f"Teach language models to reason, by RL with verifiable rewards.\n\ncommands:\n{listing}",
-        epilog="`rlreason COMMAND --help` lists a command's options.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"rlreason {__version__}")
     command, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command.startswith("-"):
-        parser.parse_args([command])
+    if command in ("-h", "--help", "--version"):
+        print(f"rlreason {__version__}" if command == "--version" else _HELP)
+        return
     status: int | None = 1
     try:
         with unbreakable_output() if command in ("fit", "validate") else nullcontext():

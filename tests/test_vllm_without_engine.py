@@ -136,7 +136,7 @@ def test_a_hung_server_is_reported_after_one_time_limit_however_many_requests_wa
         assert time.monotonic() - started < 2.9
 
 
-@pytest.mark.parametrize(("urls", "said"), [([], "must look like"), (["http://a:1", "http://a:1/v1"], "twice")])
+@pytest.mark.parametrize(("urls", "said"), [([], "needs an address"), (["http://a:1", "http://a:1/v1"], "twice")])
 def test_a_list_of_servers_is_checked(urls, said):
     with pytest.raises(RLReasonError, match=said):
         VLLMServerSampler(urls)

@@ -1,15 +1,15 @@
 """`rlreason export`"""
 
-import argparse
 from pathlib import Path
 
-from rlreason.errors import RLReasonError, require
+from rlreason.commands.parsing import Parser
+from rlreason.errors import require, writing
 
 
 def export(options: list[str]) -> None:
-    parser = argparse.ArgumentParser("rlreason export", description="Turn a checkpoint into a Hugging Face folder.")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, sharded or not, or a run folder for its last")
-    parser.add_argument("output", type=Path, help="the folder to write")
+    parser = Parser(prog="rlreason export", description="Turn a checkpoint into a Hugging Face folder.")
+    parser.add_argument("checkpoint", help="a checkpoint, sharded or not, or a run folder for its last")
+    parser.add_argument("output", help="the folder to write")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not a merged model")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of a whole model")
     parser.add_argument("--base", help="where the model that was trained from is now, if it has moved")
@@ -17,7 +17,7 @@ def export(options: list[str]) -> None:
     parser.add_argument("--push_to_hub", metavar="REPOSITORY", help="also push it to the hub, as in you/model")
     parser.add_argument("--public", action="store_true", help="make that repository public, or allow one that is")
     settings = parser.parse_args(options)
-    output: Path = settings.output
+    output = Path(settings.output)
     require(
         not output.exists() or (output.is_dir() and not any(output.iterdir())), f"{output} exists. Name a new folder."
     )
@@ -31,7 +31,7 @@ def export(options: list[str]) -> None:
     from rlreason.runtime.checkpoint import find_checkpoint, read_checkpoint, read_header
 
     repository = None if settings.push_to_hub is None else HubRepository(settings.push_to_hub, settings.public)
-    path = find_checkpoint(settings.checkpoint)
+    path = find_checkpoint(Path(settings.checkpoint))
     origin, dtype = read_header(path), getattr(torch, settings.dtype)
     source = origin["source"]
     source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
@@ -43,10 +43,8 @@ def export(options: list[str]) -> None:
         repository.prepare()
     checkpoint = read_checkpoint(path, weights_alone=True)
     target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}
-    try:
+    with writing(output):
         export_weights(origin, checkpoint["state_dict"], dtype, **target)
-    except OSError as error:
-        raise RLReasonError(f"Cannot write {output}: {error}") from error
     print(f"Wrote {output} from step {checkpoint['global_step']}.")
     if repository:
         print(f"Pushed it to {repository.push(output, checkpoint['global_step'])}")

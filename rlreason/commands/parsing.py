@@ -1,21 +1,12 @@
-"""Turning jsonargparse's complaints into one line with a fix."""
+"""The argument parser of every command."""
 
-import re
 from difflib import SequenceMatcher
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jsonargparse import ArgumentParser
 
 from rlreason.errors import RLReasonError, causes
 
-_KINDS = {
-    "bool": "true or false",
-    "dict": "a mapping, such as {key: value}",
-    "float": "a number",
-    "int": "a whole number",
-    "list": "a list, such as [a, b]",
-    "str": "text",
-}
 _UNBIASED = "Training samples the whole distribution, as its gradient assumes; for validation set model.validation.{}."
 _ADVICE = {
     "top_p": _UNBIASED.format("top_p"),
@@ -39,48 +30,33 @@ def reason_behind(error: BaseException | None) -> RLReasonError | None:
     return next((cause for cause in causes(error) if isinstance(cause, RLReasonError)), None)
 
 
-class OneLineErrors:
-    """A mixin for jsonargparse's parser."""
-
-    _option_string_actions: dict[str, Any]
+class Parser(ArgumentParser):
+    """Raises a mistake as an RLReasonError. jsonargparse builds the parsers of nested classes from this one too."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if re.search(r"arguments are required: url\b", message):
-            message = "The server sampler needs an address. Set model.sampler.url, such as http://host:8000."
-        raise reason_behind(ex) or RLReasonError(self._unknown_key(message) or _bad_value(message) or message) from None
+        key = _key_named(message, ex)
+        if key and f"--{key}" not in self._option_string_actions:
+            message = f"There is no setting '{key}'. {self._advice(key)}"
+        raise reason_behind(ex) or RLReasonError(message) from None
 
-    def _unknown_key(self, message: str) -> str | None:
-        found = re.search(
-            r"unrecognized arguments: --([^\s=]+)|(?:Group '(\S+)' does not accept o|O)ption '(\S+)'", message
-        )
-        if not found:
-            return None
-        key = ".".join(filter(None, found.groups()))
-        known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
+    def _advice(self, key: str) -> str:
         leaf = key.rpartition(".")[2]
+        if leaf in _ADVICE:
+            return _ADVICE[leaf]
+        known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
         nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
-        is_near = _likeness(nearest.rpartition(".")[2], leaf) >= 0.75
-        hint = f"Did you mean '{nearest}'?" if is_near else "See --help, or for an estimator --advantage.help NAME."
-        if not is_near and "." not in key:
-            hint += " A class's options must come after the flag that chooses it."
-        return f"There is no setting '{key}'. {_ADVICE.get(leaf, hint)}"
+        if _likeness(nearest.rpartition(".")[2], leaf) >= 0.75:
+            return f"Did you mean '{nearest}'?"
+        return "See --help. A class's options must come after the flag that chooses it."
 
 
-class Parser(OneLineErrors, ArgumentParser):
-    pass
+def _key_named(message: str, error: Exception | None) -> str:
+    """Return the setting that a complaint names: in quotes if it is a configuration's key, and otherwise as a flag."""
+    if isinstance(error, KeyError):
+        return ".".join(message.split("'")[1::2])
+    flag = next((word for word in message.split() if word.startswith("--")), "")
+    return flag[2:].partition("=")[0].rstrip(":")
 
 
 def _likeness(one: str, other: str) -> float:
     return SequenceMatcher(None, one, other).ratio()
-
-
-def _bad_value(message: str) -> str | None:
-    keys = re.findall(r'Parser key "(.+?)"', message)
-    value = re.search(r"(?:Got|Given) value: (.*)", message)
-    kinds = re.findall(r"Expected an? (?:<class '(\w+)'>|typing.Literal\[(.+?)\])", message)
-    wanted = [_KINDS.get(kind, f"one of {choices}") for kind, choices in kinds if kind in _KINDS or choices]
-    if not (keys and value and wanted):
-        return None
-    comma = re.fullmatch(r"-?\d+,\d[\de-]*", value[1])
-    fix = f" Write {value[1].replace(',', '.')}, with a decimal point." if comma else ""
-    return f"{'.'.join(keys)} must be {' or '.join(dict.fromkeys(wanted))}, not {value[1]}.{fix}"

@@ -1,12 +1,11 @@
 """`rlreason recipes`"""
 
-import argparse
-
+from rlreason.commands.parsing import Parser
 from rlreason.settings import find_config, shipped_configs
 
 
 def recipes(options: list[str]) -> None:
-    parser = argparse.ArgumentParser("rlreason recipes", description="Use one with: rlreason fit --config NAME")
+    parser = Parser(prog="rlreason recipes", description="Use one with: rlreason fit --config NAME")
     parser.add_argument("name", nargs="?", help="print this one; without a name, list them all")
     if name := parser.parse_args(options).name:
         print(find_config(name).read_text(), end="")

@@ -1,19 +1,18 @@
 """`rlreason report`"""
 
-import argparse
 import warnings
 from pathlib import Path
 
-from rlreason.errors import RLReasonError
+from rlreason.commands.parsing import Parser
+from rlreason.errors import RLReasonError, printable
 
 
 def report(options: list[str]) -> None:
-    parser = argparse.ArgumentParser("rlreason report", description="Draw and compare runs, finished or not.")
+    parser = Parser(prog="rlreason report", description="Draw and compare runs, finished or not.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder that holds several")
-    parser.add_argument("--output", type=Path, default="report", metavar="FOLDER", help="to write in (default: report)")
+    parser.add_argument("--output", default="report", metavar="FOLDER", help="to write in")
     settings = parser.parse_args(options)
 
-    from rlreason.errors import printable
     from rlreason.report import group_runs, load_runs
     from rlreason.report.page import summary, write_report
 
@@ -21,7 +20,7 @@ def report(options: list[str]) -> None:
         warnings.simplefilter("always", UserWarning)
         groups = group_runs(load_runs(*settings.runs))
         try:
-            page = write_report(groups, settings.output, caught)
+            page = write_report(groups, Path(settings.output), caught)
         except OSError as error:
             raise RLReasonError(f"Cannot write {settings.output}: {error}. Choose another --output.") from error
     for message in dict.fromkeys(str(warning.message) for warning in caught):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -24,11 +23,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
 from rlreason.commands.configs import SaveConfig, stored_precision, with_configs_read
-from rlreason.commands.parsing import OneLineErrors, reason_behind
+from rlreason.commands.parsing import Parser, reason_behind
 from rlreason.data.curriculum import Curriculum
 from rlreason.data.module import ProblemData
 from rlreason.data.posterior import PosteriorCurriculum
-from rlreason.errors import RLReasonError, causes, require, suggestion
+from rlreason.errors import RLReasonError, require, suggestion
 from rlreason.imports import import_object
 from rlreason.module import ReasoningModule
 from rlreason.objectives import OBJECTIVES, Objective
@@ -88,7 +87,7 @@ def validate(options: list[str]) -> None:
         cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint, verbose=False)
 
 
-class _Parser(OneLineErrors, LightningArgumentParser):
+class _Parser(Parser, LightningArgumentParser):
     pass
 
 
@@ -135,8 +134,7 @@ class CLI(LightningCLI):
         self.folder = run_folder(config.trainer.default_root_dir or ".")
         for path in (self.folder, *self.folder.parents):
             require(not path.is_file(), f"trainer.default_root_dir must be a folder, and {path} is a file.")
-        given = config.trainer.callbacks
-        elsewhere = (each.get("init_args.dirpath") for each in (given if isinstance(given, list) else [given]) if each)
+        elsewhere = (each.get("init_args.dirpath") for each in _as_list(config.trainer.callbacks))
         self.checkpoint_folders = [Path(path).resolve() for path in (self.folder / "checkpoints", *elsewhere) if path]
         self.checkpoint: Path | None = None
         # SLURM starts a requeued job with its first command, which must not take the run back to where that began.
@@ -161,15 +159,12 @@ class CLI(LightningCLI):
         try:
             super().instantiate_classes()
         except (ValueError, ImportError) as error:
-            missing = next((cause for cause in causes(error) if isinstance(cause, ImportError)), None)
-            lacking = missing and RLReasonError(f"A logger or callback needs a package that is missing: {missing}")
-            raise reason_behind(error) or lacking or _logger_refusal(error) or error from None
+            raise reason_behind(error) or RLReasonError(f"The settings cannot be used: {error}") from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         parts, settings = self.config_init, dict(self.config_init.trainer)
         settings["precision"] = self.config.trainer.precision = settings["precision"] or self._precision(settings)
-        given = settings["callbacks"] or []
-        given = given if isinstance(given, list) else [given]
+        given = _as_list(settings["callbacks"])
         ours: list[Callback] = [parts.evaluation]
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
             ours.append(callbacks.Progress())
@@ -198,8 +193,7 @@ class CLI(LightningCLI):
 
     def _precision(self, settings: dict[str, Any]) -> str | None:
         """What an unset `trainer.precision` stands for: a plugin's, the checkpoint's, or the device's."""
-        plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
-        if any(isinstance(plugin, Precision) for plugin in plugins):
+        if any(isinstance(plugin, Precision) for plugin in _as_list(settings["plugins"])):
             return None
         if self.checkpoint:
             return stored_precision(self.checkpoint)
@@ -211,7 +205,7 @@ class CLI(LightningCLI):
         if given in (None, True):
             stale = self._header["step"] + 1 if self._header else 0
             given = TensorBoardLogger(self.folder, name="", version="", default_hp_metric=False, purge_step=stale)
-        return [callbacks.CSVMetrics(self.folder), *filter(None, given if isinstance(given, list) else [given])]
+        return [callbacks.CSVMetrics(self.folder), *_as_list(given)]
 
     def _config_text(self) -> str:
         config = self.config.clone()
@@ -222,12 +216,9 @@ class CLI(LightningCLI):
         return text
 
 
-def _logger_refusal(error: Exception) -> RLReasonError | None:
-    """jsonargparse lists a logger's own complaint among those of every other type that the setting takes."""
-    found = re.search(r"loggers\.logger\.Logger.*\nErrors:\n((?s:.*))\nGiven value type", str(error))
-    others = "Expected a|Does not validate|Not a valid subclass|a class path|a dict with"
-    reasons = re.findall(rf"(?m)^\s*- (?!{others})(.*)", found[1]) if found else []
-    return RLReasonError(f"trainer.logger cannot be made: {reasons[0]}") if reasons else None
+def _as_list(setting: Any) -> list[Any]:
+    """The Trainer takes one callback, logger or plugin, a list of them, or none."""
+    return list(filter(None, setting if isinstance(setting, list) else [setting]))
 
 
 def _holds_training(folder: Path) -> bool:

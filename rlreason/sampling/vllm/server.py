@@ -60,14 +60,15 @@ class VLLMServerSampler(Sampler):
 
     def __init__(
         self,
-        url: list[str] | str,
+        url: list[str] | str = "",
         shared_folder: str | None = None,
         timeout: float = 1200.0,
         retries: int = 6,
         concurrency: int = 256,
     ) -> None:
+        require(url, "The server sampler needs an address. Set model.sampler.url, such as http://host:8000.")
         urls = [url] if isinstance(url, str) else url
-        for each in urls or [""]:
+        for each in urls:
             hint = " Give several as a list, '[a, b]'." if each.count("://") > 1 else ""
             require(_URL.fullmatch(each), f"model.sampler.url must look like http://host:8000, unlike '{each}'.{hint}")
         urls = [each.rstrip("/").removesuffix("/v1") for each in urls]
