@@ -1,6 +1,7 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlreason.errors import writing
-from rlreason.runtime.folder import FolderLog, keep_damaged, replacing
+from rlreason.runtime.folder import FolderLog, read_log, replacing
 
 Row = dict[str, Any]
 
@@ -93,30 +94,17 @@ class CSVMetrics(Logger, FolderLog):
         return text.getvalue().encode()
 
     def _read(self) -> dict[int, Row]:
-        text = self._file.read_text(encoding="utf-8-sig", errors="replace") if self._file.is_file() else ""
-        header, *lines = text.split("\n")
-        columns = _cells(header)
-        found = [_parsed(line.rpartition("\0")[2], columns) for line in lines]  # a crashed disk leaves NULs
-        # A kill can leave the last line unfinished.
-        if "\0" in text or not all(row or not line.strip() for row, line in zip(found[:-1], lines, strict=False)):
-            keep_damaged(self._file)
-        return {int(row["step"]): row for row in found if row}
+        if not self._file.is_file():
+            return {}
+        header = self._file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+        return {row["step"]: row for row in read_log(self._file, partial(_parsed, header), skip=1)}
 
 
 def _merged(rows: dict[int, Row], row: Row) -> dict[int, Row]:
     return dict(sorted((rows | {row["step"]: rows.get(row["step"], {}) | row}).items()))
 
 
-def _cells(line: str) -> list[str]:
-    try:
-        return next(csv.reader([line]), [])
-    except csv.Error:
-        return []
-
-
-def _parsed(line: str, columns: list[str]) -> Row | None:
-    try:
-        row = dict(zip(columns, _cells(line), strict=True))
-        return {name: cell and float(cell) for name, cell in row.items()} | {"step": int(row["step"])}
-    except (ValueError, KeyError):
-        return None
+def _parsed(header: str, line: str) -> Row:
+    columns, cells = csv.reader([header, line])
+    row = dict(zip(columns, cells, strict=True))
+    return {name: cell and float(cell) for name, cell in row.items()} | {"step": int(row["step"])}

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from rlreason.callbacks.trackers import log_table
 from rlreason.errors import require, writing
 from rlreason.rollout import Group, Rewards
-from rlreason.runtime.folder import FolderWriter, keep_damaged, replacing
+from rlreason.runtime.folder import FolderWriter, read_log, replacing
 
 
 class SampleLog(FolderWriter):
@@ -35,8 +34,8 @@ class SampleLog(FolderWriter):
         """Drop what an interrupted run wrote after its checkpoint, once no callback can refuse this run any more."""
         for file in (self._samples, self._means):
             if trainer.global_step == self._first_step and trainer.is_global_zero and file.is_file():
-                with writing(file):
-                    _cut_back(file, trainer.global_step)
+                with replacing(file) as stream:
+                    stream.writelines(line for step, line in read_log(file, _with_step) if step <= trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
@@ -67,30 +66,8 @@ def _table_row(record: dict[str, Any]) -> dict[str, Any]:
     return row | {f"extra/{name}": value for name, value in record.get("extras", {}).items()}
 
 
-def _cut_back(file: Path, last_step: int) -> None:
-    kept, is_damaged = 0, False
-    with file.open("rb") as lines:
-        for line in lines:
-            step, is_ended = _step_of(line), line.endswith(b"\n")
-            is_wanted = step is not None and step <= last_step
-            kept += len(line) * is_wanted
-            is_damaged |= is_wanted and kept != lines.tell()  # out of order
-            is_damaged |= step is None if is_ended else is_wanted  # a kill can leave an unwanted line unfinished
-    if not is_damaged:
-        os.truncate(file, kept)
-        return
-    keep_damaged(file)
-    with file.open("rb") as lines, replacing(file) as mended:
-        for line in (line.rpartition(b"\0")[2].rstrip() + b"\n" for line in lines):  # a crashed disk leaves NULs
-            if (step := _step_of(line)) is not None and step <= last_step:
-                mended.write(line)
-
-
-def _step_of(line: bytes) -> int | None:
-    try:
-        return int(json.loads(line.decode("utf-8-sig"))["step"])
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return None
+def _with_step(line: str) -> tuple[int, bytes]:
+    return int(json.loads(line)["step"]), f"{line.rstrip()}\n".encode()
 
 
 def _rescaled_means(rewards: Rewards) -> list[float | None]:

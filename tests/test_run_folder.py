@@ -315,10 +315,10 @@ def test_damaged_logs_do_not_block_a_resume_and_are_kept(fit, capsys):
         metrics.read_bytes().splitlines(True),
     )
     samples.write_bytes(
-        damaged := b"".join([*lines[:3], bytes(900), *lines[3:9], b"[1]\n\xff{\n", *lines[9:], b'{"st'])
+        damaged := b"".join([*lines[:3], bytes(900), b"\n", *lines[3:9], b"[1]\n\xff{\n", *lines[9:], b'{"st'])
     )
     groups.write_bytes(groups.read_bytes().rstrip())
-    metrics.write_bytes(b"".join([b"\xef\xbb\xbf", *rows[:2], b"\xff,x\n", bytes(200_000), *rows[2:], b"4,0."]))
+    metrics.write_bytes(b"".join([b"\xef\xbb\xbf", *rows[:2], b"\xff,x\n", bytes(200_000), b"\n", *rows[2:], b"4,0."]))
     fit("--ckpt_path=last", "--trainer.max_steps=4")
     assert logged_steps() == [line["step"] for line in read_lines(groups)] == [1, 2, 3, 4]
     assert read_metrics("run")[:3] == before

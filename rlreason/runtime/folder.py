@@ -5,14 +5,16 @@ import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
 
 from rlreason.errors import RLReasonError, require, writing
+
+T = TypeVar("T")
 
 _locked: set[Path] = set()  # by this process, which would release a lock by closing its file a second time
 
@@ -49,7 +51,7 @@ def locked(folder: Path) -> Iterator[None]:
         file = (folder / ".lock").open("a")
     with file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # on GPFS, `flock` would hold for one machine only
         except (BlockingIOError, PermissionError):
             raise RLReasonError(
                 f"Another run is writing to {folder}. Stop it first, or choose another trainer.default_root_dir."
@@ -93,9 +95,17 @@ def new_folder(path: Path) -> Path:
                 return folder
 
 
-def keep_damaged(log: Path) -> None:
-    """Before a log is written again without its unreadable lines."""
-    copy = unused_path(log.with_name(f"{log.name}.damaged"))
-    with writing(copy):
-        shutil.copyfile(log, copy)
-    warnings.warn(f"{log} is damaged, and goes on with its readable lines. {copy.name} is as it was.", stacklevel=1)
+def read_log(log: Path, parse: Callable[[str], T], skip: int = 0) -> Iterator[T]:
+    """Parse the lines of a log that will be written again. If any is unreadable, keep a copy of the log as it is."""
+    is_damaged = False
+    with log.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        for line in itertools.islice(lines, skip, None):
+            try:
+                yield parse(line)
+            except Exception:  # a damaged line can raise almost anything
+                is_damaged |= line.endswith("\n")  # a kill can leave the last line unfinished
+    if is_damaged:
+        copy = unused_path(log.with_name(f"{log.name}.damaged"))
+        with writing(copy):
+            shutil.copyfile(log, copy)
+        warnings.warn(f"{log} is damaged, and goes on with its readable lines. {copy.name} is as it was.", stacklevel=1)
