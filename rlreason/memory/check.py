@@ -1,6 +1,5 @@
 """Reading a run's plan from its settings, and fitting its cut to the device."""
 
-import logging
 import os
 import warnings
 from dataclasses import replace
@@ -16,14 +15,13 @@ from rlreason.learn.network import new_network
 from rlreason.learn.optimization import Optimization
 from rlreason.memory.advice import shortage
 from rlreason.memory.estimate import Plan, Rollouts, while_sampling, while_training
-from rlreason.policy.shape import ModelShape, model_shape, shape_if_countable
+from rlreason.policy.shape import ModelShape, model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.runtime.distributed import gather
+from rlreason.runtime.precision import compute_dtype
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import BuiltinSampler, Sampler, VLLMSampler
 from rlreason.sampling.auto import expected_sampler
-
-logger = logging.getLogger(__name__)
 
 _USUAL_PROMPT_TOKENS = 512  # where `data.max_prompt_tokens` is unset
 _CPU_TOKENS = 2048
@@ -40,10 +38,8 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
     builtin = sampler if isinstance(sampler, BuiltinSampler) else None
     can_retry = isinstance(trainer.strategy, SingleDeviceStrategy)
     capacity = min(gather(lambda: device_bytes(trainer)))
-    try:
-        shape = model_shape(module.source)
-    except Exception as error:  # a model that cannot be counted may still train, and loading says why if it cannot
-        logger.info(f"The memory of '{module.source.name}' cannot be estimated ({type(error).__name__}).")
+    shape = model_shape(module.source)
+    if shape is None:
         return Cut(module.micro_batch_tokens or _CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
     plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trainer.state.fn == "fit")
     if plan.on_gpus:
@@ -114,15 +110,16 @@ def plan_of(
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
         on_gpus=strategy.root_device.type == "cuda",
-        teacher=shape_if_countable(teacher) if teacher else None,
+        teacher=model_shape(teacher) if teacher else None,
         objective_weights=sum(weight.numel() for weight in own_weights),
         vocabulary=source.config.get_text_config().vocab_size,
     )
 
 
 def _sampler(module: Any, trainer: Trainer) -> Sampler:
-    dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
-    return expected_sampler(module.sampler, module.source, trainer.strategy.root_device, dtype)
+    return expected_sampler(
+        module.sampler, module.source, trainer.strategy.root_device, compute_dtype(trainer.precision)
+    )
 
 
 def _strategy_name(strategy: Strategy) -> Literal["single", "ddp", "fsdp"]:

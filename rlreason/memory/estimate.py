@@ -7,6 +7,7 @@ from typing import Literal
 from rlreason.policy.fast.cache import Workload
 from rlreason.policy.fast.kernels.types import MOST_LOGITS, PAGE, Reach
 from rlreason.policy.shape import NF4_BYTES, ModelShape
+from rlreason.runtime.precision import compute_dtype, weight_dtype
 
 _HEADROOM = 0.9  # the share of a device to plan for, which leaves room for the overheads
 
@@ -56,12 +57,12 @@ class Plan:
 
     @property
     def compute_bytes(self) -> int:
-        return 4 if self.precision == "32-true" else 2
+        return compute_dtype(self.precision).itemsize
 
     @property
     def stored_bytes(self) -> int:
         """Of one of the model's own weights, unless it is packed."""
-        return 4 if self.precision == "bf16-mixed" and not self.lora else self.compute_bytes
+        return weight_dtype(self.precision, self.lora).itemsize
 
     @property
     def shards(self) -> int:

@@ -1,7 +1,6 @@
 """Writing trained weights as a Hugging Face folder."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +16,8 @@ from rlreason.policy.encoder import load_processor
 from rlreason.policy.loading import dequantised_weight, fingerprint, load_base, quantised_layers
 from rlreason.policy.lora.adapters import Adapter
 from rlreason.policy.source import ADAPTER_NOTE, ModelSource
+from rlreason.runtime.checkpoint import publish, remove
+from rlreason.runtime.folder import partial_path
 
 _CPU = torch.device("cpu")
 
@@ -70,9 +71,7 @@ def _round_to_nf4(model: Any, source: ModelSource, dtype: torch.dtype) -> str:
 @contextmanager
 def _writing(folder: Path, source: ModelSource) -> Iterator[Path]:
     """The folder appears, with the tokenizer, only once it is whole."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    yield partial
-    load_processor(source).save_pretrained(partial)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    remove(partial_path(folder))
+    yield partial_path(folder)
+    load_processor(source).save_pretrained(partial_path(folder))
+    publish(folder)

@@ -1,10 +1,12 @@
 """A model's sizes, counted from its configuration without loading any weights."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from rlreason.policy.lora.adapters import Adapter
 from rlreason.policy.lora.folding import adapted_stacks
 from rlreason.policy.lora.targets import default_targets, expert_stacks
 from rlreason.policy.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}  # their settings
@@ -48,7 +52,23 @@ class ModelShape:
         return sum(self.caches.values())
 
 
-def model_shape(source: ModelSource) -> ModelShape:
+def model_shape(source: ModelSource) -> ModelShape | None:
+    """Count the model's sizes, once for each source. Return None for a model that cannot be built without weights."""
+    return _cached_shape(source, source.targets_by_name)  # which an older checkpoint turns on in the middle of a run
+
+
+@lru_cache(maxsize=2)  # the policy's and a teacher's
+def _cached_shape(source: ModelSource, _targets_by_name: bool) -> ModelShape | None:
+    try:
+        return _counted_shape(source)
+    except RLReasonError:
+        raise
+    except Exception as error:  # such a model may still train, and loading says why if it cannot
+        logger.info(f"The memory of '{source.name}' cannot be estimated ({type(error).__name__}).")
+        return None
+
+
+def _counted_shape(source: ModelSource) -> ModelShape:
     loader: Any = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = loader.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
@@ -73,18 +93,9 @@ def model_shape(source: ModelSource) -> ModelShape:
     )
 
 
-def shape_if_countable(source: ModelSource) -> ModelShape | None:
-    try:
-        return model_shape(source)
-    except RLReasonError:
-        raise
-    except Exception:  # a model that cannot be counted may still train, and loading says why if it cannot
-        return None
-
-
 def check_adapter(source: ModelSource) -> None:
     """Try the run's adapter on a model without weights, and say so if NF4 would leave most of them unpacked."""
-    shape = shape_if_countable(source) if source.has_adapter or source.quantization else None
+    shape = model_shape(source) if source.has_adapter or source.quantization else None
     if shape and source.quantization and shape.experts:
         size = shape.linear * NF4_BYTES + (shape.weights - shape.linear) * 2
         rank_zero_warn(

@@ -39,7 +39,7 @@ class LoRA:
         require(self.rank > 0, f"model.lora.rank must be at least 1, not {self.rank}.")
 
 
-@dataclass
+@dataclass(eq=False)  # hashed by identity, so that what is counted from one can be cached
 class ModelSource:
     """The fields, except the last, are `ReasoningModule`'s arguments of the same names."""
 

@@ -8,6 +8,15 @@ import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 
+def compute_dtype(precision: str) -> torch.dtype:
+    return torch.float32 if precision == "32-true" else torch.bfloat16
+
+
+def weight_dtype(precision: str, has_adapter: bool) -> torch.dtype:
+    """Weights that train stay in float32: in bfloat16 most updates at RL's learning rates would round away."""
+    return torch.float32 if precision == "bf16-mixed" and not has_adapter else compute_dtype(precision)
+
+
 def default_precision(accelerator: Any = "auto", devices: Any = 1) -> str:
     """Return `bf16-mixed` if all the cards that these Trainer settings choose have native bfloat16, else `32-true`."""
     may_use_cuda = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)

@@ -16,11 +16,11 @@ from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather, rank
+from rlreason.runtime.precision import full_precision
 from rlreason.sampling.base import Request, Sampler, SamplingSettings, in_groups, requests_for
 from rlreason.sampling.vllm.classes import classes_kept_usable
 from rlreason.sampling.vllm.common import (
     Weights,
-    adapter_rank,
     check_syncable,
     checked_sample,
     engine_prompt,
@@ -148,7 +148,7 @@ class VLLMSampler(Sampler):
         if source.sees_images:
             options["mm_processor_kwargs"] = source.processor_options
         if policy.adapter:
-            needed = adapter_rank(policy)
+            needed = max([policy.adapter.config.r, *policy.adapter.config.rank_pattern.values()])
             fitting = [size for size in get_args(MaxLoRARanks) if size >= needed]
             options |= {"enable_lora": True, "max_lora_rank": min(fitting, default=needed)}
         place = {"RANK": str(rank()), "LOCAL_RANK": str(policy.device.index or 0)}
@@ -198,10 +198,7 @@ class VLLMSampler(Sampler):
     @contextmanager
     def _torch_defaults(self) -> Iterator[None]:
         """Lightning's steps run under inference mode, autocast or another default dtype. vLLM expects none of them."""
-        from vllm.utils.torch_utils import set_default_torch_dtype
-
-        no_autocast = torch.autocast(self.policy.device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), no_autocast, set_default_torch_dtype(torch.float32):
+        with torch.inference_mode(False), torch.no_grad(), full_precision(self.policy.device):
             yield
 
 

@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlreason.errors import SamplerError, require
 from rlreason.policy.lora.adapters import WITHOUT_EXPERTS
 from rlreason.policy.model import Policy
-from rlreason.policy.shape import shape_if_countable
+from rlreason.policy.shape import model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt, Sample
 from rlreason.runtime.distributed import gather
@@ -35,7 +35,7 @@ def sync_obstacle(source: ModelSource) -> str | None:
         return "vLLM does not serve DoRA"
     if whole := stored.get("modules_to_save"):
         return f"vLLM does not serve an adapter that replaces whole layers, as this one does {sorted(whole)[0]}"
-    shape = shape_if_countable(source)
+    shape = model_shape(source)
     if shape and shape.experts and source.quantization:
         return "vLLM would quantise the experts, and the trainer does not; to use vLLM, unset model.quantization"
     if shape and shape.adapted_experts:
@@ -89,11 +89,6 @@ def checked_sample(
             f"vLLM gave up a completion after {len(token_ids)} of {limit} tokens. See its log, and its max_model_len."
         )
     return sample
-
-
-def adapter_rank(policy: Policy) -> int:
-    assert policy.adapter
-    return max([policy.adapter.config.r, *policy.adapter.config.rank_pattern.values()])
 
 
 def send_weights(policy: Policy, send: Callable[[Weights], None], dtype: torch.dtype | None = None) -> None:
