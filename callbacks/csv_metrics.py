@@ -1,5 +1,6 @@
 import csv
 import io
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ class CSVMetrics(Logger, FolderLog):
         self._columns: list[str] = []
         self._open_rows: dict[int, Row] = {}  # the file's last rows, which can change without touching the others
         self._size = 0
-        self._kept_until: float | None = None  # by default, the step that is logged first
+        self._kept_until = math.inf
 
     @property
     def save_dir(self) -> str:
@@ -53,11 +54,8 @@ class CSVMetrics(Logger, FolderLog):
         if fits and self._file.exists() and self._file.stat().st_size == self._size:
             self._write_end(_merged(self._open_rows, row))
         else:
-            last_step = max([step if self._kept_until is None else self._kept_until, *self._open_rows])
+            last_step = max([self._kept_until, *self._open_rows])
             self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
-
-    def finalize(self, status: str) -> None:
-        self._open_rows, self._kept_until = {}, None  # the next `fit` may start from an earlier step
 
     def go_on_from(self, step: float) -> None:
         self._open_rows, self._kept_until = {}, step

@@ -338,7 +338,9 @@ def test_damaged_logs_do_not_block_a_resume_and_are_kept(fit, capsys):
 )
 def test_metrics_go_on_from_a_file_that_was_saved_again_or_cut_short(tmp_path, recwarn, text, steps):
     (tmp_path / "metrics.csv").write_text(text)
-    CSVMetrics(tmp_path).log_metrics({"a": 7}, 3)
+    logger = CSVMetrics(tmp_path)
+    logger.go_on_from(3)
+    logger.log_metrics({"a": 7}, 3)
     assert read_metrics(tmp_path) == [{"step": step, "a": step + 4} for step in steps]
     assert (tmp_path / "metrics.csv.damaged").exists() == bool(recwarn) == (";" in text)
 

@@ -7,23 +7,6 @@ from jsonargparse import ArgumentParser
 
 from rlreason.errors import RLReasonError, causes
 
-_UNBIASED = "Training samples the whole distribution, as its gradient assumes; for validation set model.validation.{}."
-_ADVICE = {
-    "top_p": _UNBIASED.format("top_p"),
-    "top_k": _UNBIASED.format("top_k"),
-    "num_generations": "Here that is model.group_size.",
-    "max_completion_length": "Here that is model.max_new_tokens.",
-    "num_iterations": "Here that is model.passes_per_rollout.",
-    "gradient_checkpointing": "Here that is model.activation_checkpointing.",
-    "reward_funcs": "Here that is model.rewards.",
-    "beta": "A KL penalty is model.loss.kl_weight.",
-    "dropout": "Dropout is always off.",
-    "max_weight": "It is BNPO's; inside a wrapper, set advantage.estimator bnpo and advantage.estimator.max_weight.",
-    "r": "Here that is model.lora.rank.",
-    "url": "It is the server sampler's. Put --config vllm_server before it.",
-    "lr": "Here that is model.learning_rate.",
-}
-
 
 def reason_behind(error: BaseException | None) -> RLReasonError | None:
     """Our own message, if jsonargparse wrapped one in its own."""
@@ -41,13 +24,11 @@ class Parser(ArgumentParser):
 
     def _advice(self, key: str) -> str:
         leaf = key.rpartition(".")[2]
-        if leaf in _ADVICE:
-            return _ADVICE[leaf]
         known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
         nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
         if _likeness(nearest.rpartition(".")[2], leaf) >= 0.75:
             return f"Did you mean '{nearest}'?"
-        return "See --help. A class's options must come after the flag that chooses it."
+        return "See --help, or docs/migrating.md for TRL's names. Choose a sampler or estimator before its options."
 
 
 def _key_named(message: str, error: Exception | None) -> str:
