@@ -277,6 +277,12 @@ def test_a_limit_of_one_batch_is_not_taken_for_all_of_them():
         check_flags(Trainer(accelerator="cpu", limit_val_batches=1))
 
 
+def test_a_logger_that_cannot_be_made_does_not_show_its_key(fit, capsys):
+    line = refusal(capsys, fit, "--trainer.logger=CometLogger", "--trainer.logger.api_key=planted")
+    assert "comet" in line
+    assert "planted" not in line
+
+
 def test_a_mac_takes_its_cpu_and_says_so_unless_its_gpu_was_asked_for(fit, capsys, monkeypatch):
     monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
     assert "Set trainer.accelerator cpu" in refusal(capsys, fit, "--trainer.accelerator=mps")

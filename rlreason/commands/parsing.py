@@ -20,7 +20,7 @@ class Parser(ArgumentParser):
         key = _key_named(message, ex)
         if key and f"--{key}" not in self._option_string_actions:
             message = f"There is no setting '{key}'. {self._advice(key)}"
-        raise reason_behind(ex) or RLReasonError(message) from None
+        raise reason_behind(ex) or RLReasonError(shortened(message)) from None
 
     def _advice(self, key: str) -> str:
         leaf = key.rpartition(".")[2]
@@ -41,3 +41,9 @@ def _key_named(message: str, error: Exception | None) -> str:
 
 def _likeness(one: str, other: str) -> float:
     return SequenceMatcher(None, one, other).ratio()
+
+
+def shortened(complaint: str) -> str:
+    """Drop the preamble with which jsonargparse lists what each of a setting's types objects to."""
+    preamble = ("Does not validate", "Subtypes:", "Errors:", "Given value type:")
+    return " ".join(line for line in map(str.strip, complaint.splitlines()) if not line.startswith(preamble))

@@ -23,7 +23,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rlreason import callbacks
 from rlreason.advantage import AdvantageCallback
 from rlreason.commands.configs import SaveConfig, stored_precision, with_configs_read
-from rlreason.commands.parsing import Parser, reason_behind
+from rlreason.commands.parsing import Parser, reason_behind, shortened
 from rlreason.data.curriculum import Curriculum
 from rlreason.data.module import ProblemData
 from rlreason.data.posterior import PosteriorCurriculum
@@ -159,7 +159,8 @@ class CLI(LightningCLI):
         try:
             super().instantiate_classes()
         except (ValueError, ImportError) as error:
-            raise reason_behind(error) or RLReasonError(f"The settings cannot be used: {error}") from None
+            complaint = shortened(str(error)).partition("Given value:")[0]  # a logger's settings may hold its key
+            raise reason_behind(error) or RLReasonError(f"The settings cannot be used: {complaint}") from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         parts, settings = self.config_init, dict(self.config_init.trainer)
