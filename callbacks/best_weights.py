@@ -23,7 +23,8 @@ class BestWeights:
     """
 
     def __init__(self, checkpoints: Path, monitor: str, mode: str) -> None:
-        self._folder, self._goal = checkpoints / "best", f"{mode} {monitor}"
+        self._folder = checkpoints / "best"
+        self._goal = f"{mode} {monitor}"
         self._sign = 1 if mode == "max" else -1
         self.scores: dict[int, float] = {}  # by step; each is better than those before it
 

@@ -36,7 +36,10 @@ class BNPO(AdvantageCallback):
         positive = all(value is None or value > 0 for value in (max_weight, alpha, beta))
         require(positive, "BNPO's max_weight, alpha and beta must be above 0.")
         require(pooled_steps >= 0, f"BNPO's pooled_steps must be 0 or more, not {pooled_steps}.")
-        self.max_weight, self.alpha, self.beta, self.pooled_steps = max_weight, alpha, beta, pooled_steps
+        self.max_weight = max_weight
+        self.alpha = alpha
+        self.beta = beta
+        self.pooled_steps = pooled_steps
         self._moments: dict[str, Tensor] = {}
 
     def advantages(self, rewards: Rewards) -> Tensor:

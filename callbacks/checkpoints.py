@@ -30,7 +30,8 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
     def __init__(self, every_n_steps: int = 50, keep: int | None = 2) -> None:
         require(every_n_steps > 0 and (keep is None or keep > 0), "checkpoints.every_n_steps and keep must be above 0.")
         super().__init__(save_top_k=0)  # only its way of finding `ckpt_path="last"` is used
-        self.every_n_steps, self.keep = every_n_steps, keep
+        self.every_n_steps = every_n_steps
+        self.keep = keep
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         newest = newest_checkpoint(Path(trainer.default_root_dir, "checkpoints"))
@@ -98,7 +99,8 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
 
     def _save(self, trainer: Trainer) -> None:
         if self._saved_step not in (None, trainer.global_step):
-            previous, path = self._path(self._saved_step), self._path(trainer.global_step)
+            previous = self._path(self._saved_step)
+            path = self._path(trainer.global_step)
             self._saved_step = None  # so that a save that fails is not tried again
             on_rank_zero(lambda: self._set_aside([each for each in own_checkpoints(self._folder) if each > previous]))
             gather(lambda: write_checkpoint(trainer, path))

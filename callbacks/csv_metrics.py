@@ -58,10 +58,12 @@ class CSVMetrics(Logger, FolderLog):
             self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
 
     def go_on_from(self, step: float) -> None:
-        self._open_rows, self._kept_until = {}, step
+        self._open_rows = {}
+        self._kept_until = step
 
     def _write_end(self, rows: dict[int, Row]) -> None:
-        before, after = self._text(self._open_rows.values()), self._text(rows.values())
+        before = self._text(self._open_rows.values())
+        after = self._text(rows.values())
         start = self._size - len(before)
         with writing(self._file):
             try:
@@ -85,7 +87,8 @@ class CSVMetrics(Logger, FolderLog):
         self._remember(rows, len(text))
 
     def _remember(self, rows: dict[int, Row], size: int) -> None:
-        self._open_rows, self._size = dict(list(rows.items())[-_OPEN_ROWS:]), size
+        self._open_rows = dict(list(rows.items())[-_OPEN_ROWS:])
+        self._size = size
 
     def _text(self, rows: Iterable[Row]) -> bytes:
         csv.DictWriter(text := io.StringIO(), self._columns).writerows(rows)

@@ -46,8 +46,13 @@ class DMPO(AdvantageWrapper):
         require(logprobs in ("mean", "sum"), f"DMPO's logprobs is mean or sum, not '{logprobs}'.")
         own_loss = self.group_loss_name != AdvantageCallback.group_loss_name
         require(not own_loss, f"DMPO cannot wrap an estimator with a group loss of its own ({self.group_loss_name}).")
-        self.weight, self.temperature, self.divergence, self.target = weight, temperature, divergence, target
-        self.skip_tied_groups, self.uses_policy_loss, self.group_loss_name = skip_tied_groups, policy_loss, "dmpo"
+        self.weight = weight
+        self.temperature = temperature
+        self.divergence = divergence
+        self.target = target
+        self.skip_tied_groups = skip_tied_groups
+        self.uses_policy_loss = policy_loss
+        self.group_loss_name = "dmpo"
         self.logprobs = logprobs
 
     def advantages(self, rewards: Rewards) -> Tensor:

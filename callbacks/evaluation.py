@@ -47,7 +47,8 @@ class Evaluation(Callback):
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         if not self._folder and trainer.state.fn == "validate" and trainer.is_global_zero:
             self._folder = new_folder(Path(trainer.default_root_dir, "validation"))
-        rewards, metrics = pl_module.scorer.rewards, self._metrics.setdefault(batch.set_name, {})
+        rewards = pl_module.scorer.rewards
+        metrics = self._metrics.setdefault(batch.set_name, {})
         for index, group in enumerate(outputs["groups"], start=batch.start):
             checker = group.problem.checker
             labels = (checker.category, checker.task) if checker else ("", "")
@@ -107,12 +108,15 @@ class Evaluation(Callback):
 
     def _marks(self, group: Group, pl_module: Any, set_name: str) -> tuple[list[Any], list[bool] | None]:
         """Each completion's answer, and whether it is right: by the task, the reward `correct`, or the gold answer."""
-        problem, judgements, scorer = group.problem, group.judgements, pl_module.scorer
+        problem = group.problem
+        judgements = group.judgements
+        scorer = pl_module.scorer
         answers = [judgement.answer for judgement in judgements]
         if problem.checker:
             return answers, [j.verdict is not None and j.verdict.quality >= 1 for j in judgements]
         if (index := _index_of_correct(scorer.rewards)) is not None:
-            reward, values = scorer.rewards[index], [judgement.rewards[index] for judgement in judgements]
+            reward = scorer.rewards[index]
+            values = [judgement.rewards[index] for judgement in judgements]
             if any(value is not None and value > reward.high for value in values):
                 self._warn(
                     f"The reward '{reward.name}' pays more than {reward.high:g}, which accuracy takes for full marks. "
@@ -142,7 +146,8 @@ class Evaluation(Callback):
     def _problem_scores(
         self, group: Group, rewards: list[Reward], answers: list[Any], correct: list[bool] | None
     ) -> Iterator[tuple[str, float]]:
-        judgements, count = group.judgements, len(group.judgements)
+        judgements = group.judgements
+        count = len(group.judgements)
         if correct is not None:
             yield "accuracy", fmean(correct)
             if count > 1:

@@ -40,7 +40,10 @@ class FinalModel(FolderWriter):
         public: bool = False,
     ) -> None:
         require(mode in ("max", "min"), f"final_model.mode must be max or min, not {mode}.")
-        self.dtype, self.merge, self.monitor, self.mode = dtype, merge, monitor, mode
+        self.dtype = dtype
+        self.merge = merge
+        self.monitor = monitor
+        self.mode = mode
         self._repository = None if push_to_hub is None else HubRepository(push_to_hub, public)
         self._has_written = False
         self._best: BestWeights | None = None
@@ -94,13 +97,19 @@ class FinalModel(FolderWriter):
         if self._first_step is None:  # Lightning skips the training loop's hooks in a run with no step left
             self.on_train_start(trainer, pl_module)
             trainer.strategy.barrier()
-        policy, root = pl_module.policy, Path(trainer.default_root_dir)
+        policy = pl_module.policy
+        root = Path(trainer.default_root_dir)
         model = root / "model" if self.merge or not policy.adapter else None
         adapter = root / "adapter" if policy.adapter else None
-        folder, step, best, note = model or root / "adapter", trainer.global_step, None, ""
+        folder = model or root / "adapter"
+        step = trainer.global_step
+        best = None
+        note = ""
         if self._best and self._best.step:
             self._best.tidy()
-            step, best, weights = self._best.step, self._best.path(self._best.step), {}
+            step = self._best.step
+            best = self._best.path(self._best.step)
+            weights = {}
             note = f". It is step {step}, which had the best {self.monitor}: {self._best.scores[step]:.4g}"
         else:
             if self._best:

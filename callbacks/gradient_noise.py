@@ -23,7 +23,8 @@ class GradientNoise(Callback):
 
     def __init__(self, every_n_steps: int = 50, rollouts: int = 8) -> None:
         require(every_n_steps > 0 and rollouts > 1, "GradientNoise needs every_n_steps above 0 and rollouts above 1.")
-        self.every_n_steps, self.rollouts = every_n_steps, rollouts
+        self.every_n_steps = every_n_steps
+        self.rollouts = rollouts
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *_: Any) -> None:
         if trainer.global_step % self.every_n_steps:

@@ -33,7 +33,8 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         rollout = outputs["rollout"]
-        reward, length = rollout.rewards.total.nanmean(), rollout.lengths.double().mean()
+        reward = rollout.rewards.total.nanmean()
+        length = rollout.lengths.double().mean()
         self._bar.set_postfix(reward=f"{reward:.3f}", length=f"{length:.0f}", refresh=False)
         self._bar.update()
 

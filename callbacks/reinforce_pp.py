@@ -20,7 +20,9 @@ class ReinforcePlusPlus(AdvantageCallback):
 
     def __init__(self, baseline: bool = False, kl_weight: float = 0.0) -> None:
         require(kl_weight >= 0, f"REINFORCE++'s kl_weight must be 0 or more, not {kl_weight}.")
-        self.baseline, self.kl_weight, self.needs_kl = baseline, kl_weight, kl_weight > 0
+        self.baseline = baseline
+        self.kl_weight = kl_weight
+        self.needs_kl = kl_weight > 0
 
     def advantages(self, rewards: Rewards) -> Tensor:
         values = rewards.total

@@ -40,7 +40,8 @@ class SampleLog(FolderWriter):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
             return
-        rollout, step = outputs["rollout"], trainer.global_step
+        rollout = outputs["rollout"]
+        step = trainer.global_step
         records = [
             {"step": step, "group": index, **record, "advantage": advantage}
             for index, group in enumerate(rollout.groups[: self.groups])

@@ -113,7 +113,8 @@ def _log_mlflow_settings(logger: MLFlowLogger, flat: dict[str, Any]) -> None:
 
 def _log_mlflow_table(logger: MLFlowLogger, name: str, table: dict[str, Any], step: int) -> None:
     """MLflow's `log_table` either uploads all earlier steps again, or lists so many files that its tag overflows."""
-    client, entry = logger.experiment, {"path": f"{name}/step={step:06d}.json", "type": "table"}
+    client = logger.experiment
+    entry = {"path": f"{name}/step={step:06d}.json", "type": "table"}
     client.log_dict(logger.run_id, table, entry["path"])
     listed = json.loads(client.get_run(logger.run_id).data.tags.get(_MLFLOW_TABLES, "[]"))
     ours = [each for each in listed if each["path"].startswith(f"{name}/step=") and each != entry]

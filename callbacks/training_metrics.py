@@ -25,7 +25,8 @@ def log_metrics(trainer: Trainer, metrics: dict[str, float]) -> None:
 
 
 def rollout_metrics(rollout: Rollout) -> dict[str, float]:
-    rewards, groups = rollout.rewards, rollout.groups
+    rewards = rollout.rewards
+    groups = rollout.groups
     outlines = [outline for group in groups for outline in group.outlines]
     metrics = {"reward/mean": rewards.total.nanmean().item()}
     for name, values in zip(rewards.names, rewards.values.unbind(dim=-1), strict=True):
@@ -49,7 +50,9 @@ def rollout_metrics(rollout: Rollout) -> dict[str, float]:
 
 def _source_metrics(rollout: Rollout) -> dict[str, float]:
     """For each data set of a mix that has a prompt in this step."""
-    rewards, sources, metrics = rollout.rewards, [group.problem.source for group in rollout.groups], {}
+    rewards = rollout.rewards
+    sources = [group.problem.source for group in rollout.groups]
+    metrics = {}
     for source in sorted(set(sources) - {""}):
         own = torch.tensor([source == other for other in sources])
         figures = {

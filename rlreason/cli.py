@@ -57,7 +57,8 @@ def _status_of(command: str, options: list[str]) -> int | None:
     """Run the command, and return an exit status unless it did all its work."""
     logger = logging.getLogger("rlreason")
     logger.setLevel(logging.INFO if _rank() == 0 else logging.WARNING)
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers = [logging.StreamHandler()]
+    logger.propagate = False
     thread_hook = threading.excepthook  # TensorBoard's thread would print a traceback, and then fail the run as well
     threading.excepthook = lambda failure: None if full_disk(failure.exc_value) else thread_hook(failure)
     try:

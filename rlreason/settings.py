@@ -53,7 +53,8 @@ def find_config(name: str) -> Path:
     """A file, or else a shipped configuration."""
     if Path(name).is_file():
         return Path(name)
-    shipped, stem = shipped_configs(), name.removeprefix("configs/").removesuffix(".yaml")
+    shipped = shipped_configs()
+    stem = name.removeprefix("configs/").removesuffix(".yaml")
     require(stem in shipped, f"There is no file or recipe '{name}'. {suggestion(Path(name).stem, shipped)}")
     return shipped[stem]
 

@@ -38,7 +38,8 @@ def turn_end_ids(tokenizer: Any, after_last: str, after_earlier: str) -> list[in
         ids = (token for token in tokenizer.encode(text, add_special_tokens=False) if tokenizer.decode([token]).strip())
         return list(takewhile(added.__contains__, ids))
 
-    last, earlier = leading(after_last), leading(after_earlier)
+    last = leading(after_last)
+    earlier = leading(after_earlier)
     return common_start(last, earlier) or last or earlier
 
 
@@ -66,7 +67,9 @@ class StopStrings:
     """Finds the token that completes one of `strings`, in the text without the `hidden` tokens that rewards see."""
 
     def __init__(self, tokenizer: Any, strings: Sequence[str], hidden: Collection[int]) -> None:
-        self.strings, self._tokenizer, self._hidden = list(strings), tokenizer, hidden
+        self.strings = list(strings)
+        self._tokenizer = tokenizer
+        self._hidden = hidden
         self._reach = max((len(string.encode()) for string in strings), default=0)  # a token has at least one byte
         self._last_characters = {_PARTIAL, *(string[-1] for string in strings)}
         self._anchor = tokenizer.encode("a", add_special_tokens=False)

@@ -54,7 +54,8 @@ class ChatTemplate:
     """Renders problems for a tokenizer or processor. Its habits are learnt by rendering a dummy conversation."""
 
     def __init__(self, processor: Any, enabled: bool, variables: Mapping[str, Any]) -> None:
-        self._processor, self._tokenizer = processor, getattr(processor, "tokenizer", processor)
+        self._processor = processor
+        self._tokenizer = getattr(processor, "tokenizer", processor)
         templates = processor.chat_template if enabled else None
         self.is_used = bool(templates)
         self._names = set(
@@ -98,7 +99,8 @@ class ChatTemplate:
     @cached_property
     def after_reply(self) -> tuple[str, str]:
         """What the template writes after the model's last turn, and between an earlier one and the next question."""
-        last, earlier = self.dummy(_DIALOGUE), self.dummy([*_DIALOGUE, _DIALOGUE[0]])
+        last = self.dummy(_DIALOGUE)
+        earlier = self.dummy([*_DIALOGUE, _DIALOGUE[0]])
         return last.partition(REPLY)[2], earlier.partition(REPLY)[2].partition(QUESTION)[0]
 
     @cached_property
@@ -117,12 +119,14 @@ class ChatTemplate:
         """Whether the prompt is a whole conversation in this template's own format."""
         if not self.is_used or len(problem.messages) > 1 or problem.images:
             return False
-        text, (_, openings, header) = message_text(problem.messages[0]).lstrip(), self._frame
+        text = message_text(problem.messages[0]).lstrip()
+        (_, openings, header) = self._frame
         return text.startswith(openings) and bool(header) and header in text
 
     def _rendered_before(self, problem: Problem) -> tuple[str, str] | None:
         """Such a prompt is taken as it stands."""
-        texts, (bos, _, header) = list(map(message_text, problem.messages)), self._frame
+        texts = list(map(message_text, problem.messages))
+        (bos, _, header) = self._frame
         text = texts[0].lstrip()
         if self.is_rendered(problem):
             self._warn(

@@ -48,7 +48,9 @@ class ToolOffer:
     """Chooses the form of calls, by whether it reads back a call that the chat template has written."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Any, tools: Sequence[dict], tool_format: str) -> None:
-        self._template, self._tokenizer, self.tools = template, tokenizer, list(tools)
+        self._template = template
+        self._tokenizer = tokenizer
+        self.tools = list(tools)
         self._functions = [tool.get("function", tool) for tool in tools]
         self.parameters: Parameters = {
             function["name"]: function.get("parameters", {}).get("properties", {}) for function in self._functions
@@ -114,7 +116,8 @@ class ToolOffer:
             return [first | {"content": f"{message_text(first)}\n\n{description}"}, *rest]
         if self._takes_system:
             return [{"role": "system", "content": description}, *messages]
-        start, content = f"{description}\n\n", first["content"]
+        start = f"{description}\n\n"
+        content = first["content"]
         content = start + content if isinstance(content, str) else [{"type": "text", "text": start}, *content]
         return [first | {"content": content}, *rest]
 
@@ -223,8 +226,10 @@ def _cleaned(message: Message, origin: str) -> Message:
 
 def _summary(function: dict[str, Any], form: CallFormat) -> str:
     """The tool as a call with types for values. Small models copy that far better than a signature and a rule."""
-    schema, name = function.get("parameters", {}), function["name"]
-    types, notes = {}, []
+    schema = function.get("parameters", {})
+    name = function["name"]
+    types = {}
+    notes = []
     for key, argument in schema.get("properties", {}).items():
         types[key] = Unquoted(_type(argument))
         note = [] if key in schema.get("required", ()) else ["(optional)"]

@@ -37,9 +37,13 @@ class Turns:
         stop_strings: StopStrings,
         hidden: Collection[int],
     ) -> None:
-        self._tokenizer, self._template, self._offer, self._stop_strings = tokenizer, template, offer, stop_strings
+        self._tokenizer = tokenizer
+        self._template = template
+        self._offer = offer
+        self._stop_strings = stop_strings
         added = tokenizer.added_tokens_decoder
-        self._stop_ids, self._hidden = set(stop_ids), added.keys() & hidden
+        self._stop_ids = set(stop_ids)
+        self._hidden = added.keys() & hidden
         self._spellings = {token: entry.content for token, entry in added.items()}
         self._own_stops = self._spellings.keys() & own_stops
         self._control = {token for token, entry in added.items() if entry.special or entry.content[:1] in "<["}
@@ -57,13 +61,15 @@ class Turns:
 
     def read(self, prefix_ids: Sequence[int], sample: Sample) -> Turn:
         """What the model said in the turn `sample`, which followed `prefix_ids`."""
-        text, form = self._text_of(prefix_ids, sample), self._offer.form
+        text = self._text_of(prefix_ids, sample)
+        form = self._offer.form
         try:
             said = form.read(text, self._offer.parameters)
             calls = [checked_call(call) for call in said.get("tool_calls") or ()] if self._offer.tools else []
         except Exception as error:  # a response template or a user's function gives up on the whole turn
             reason = str(error).partition("\n")[0][:200]
-            said, calls = {"content": text}, [f"The call cannot be read: {reason}"]
+            said = {"content": text}
+            calls = [f"The call cannot be read: {reason}"]
         hidden = [self._spellings[token] for token in sorted(self._hidden.intersection(sample.token_ids))]
         message = {"role": "assistant", "content": _without(said.get("content"), hidden)}
         if reasoning := _without(said.get("reasoning_content") or said.get("thinking"), hidden):
@@ -94,8 +100,10 @@ class Turns:
         may_fit = len(text) <= max_tokens * self._longest_token  # so that megabytes are not tokenised
         if may_fit and len(self._as_text(text)) <= max_tokens:
             return text
-        room, reach = max_tokens - len(self._encode(_cut_mark(len(text)))), 16 * max_tokens
-        starts, ends = self._as_text(text[:reach]), self._as_text(text[-reach:])
+        room = max_tokens - len(self._encode(_cut_mark(len(text))))
+        reach = 16 * max_tokens
+        starts = self._as_text(text[:reach])
+        ends = self._as_text(text[-reach:])
         while room > 0:
             head = min(len(self._decode(starts[: room - room // 2]).rstrip("\ufffd")), len(text))
             tail = min(len(self._decode(ends[max(len(ends) - room // 2, 0) :]).lstrip("\ufffd")), len(text) - head)
@@ -120,7 +128,9 @@ class Turns:
 
     def _text_of(self, prefix_ids: Sequence[int], sample: Sample) -> str:
         """The turn with its special tokens, and with any start that the template or the prompt gave it."""
-        token_ids, last, after_anchor = list(sample.token_ids), sample.token_ids[-1], self._offer.form.after_anchor
+        token_ids = list(sample.token_ids)
+        last = sample.token_ids[-1]
+        after_anchor = self._offer.form.after_anchor
         is_kept = last in self._spellings and (after_anchor or not (last in self._hidden or last in self._own_stops))
         if self._stopped(sample) and not is_kept:
             token_ids.pop()
@@ -165,7 +175,8 @@ class Turns:
                 place = next(place for place, token in enumerate(token_ids) if token in self._own_stops)
         else:
             place = next((place for place, token in enumerate(token_ids) if self._decode([token]).strip()), 0)
-        end, last = token_ids[place], sample.token_ids[-1]
+        end = token_ids[place]
+        last = sample.token_ids[-1]
         if end not in self._control:
             return self._continuation(self._after_stop_string(text, sample))
         alone = self._encode(self._offer.after_call[0] if after_call else self._template.after_reply[0])

@@ -40,8 +40,10 @@ def with_configs_read(options: list[str]) -> list[str]:
 
 def _read(name: str, wants_last: bool) -> dict[str, Any]:
     """A run that was copied or moved goes on where it is now, and not in the folder that its settings name."""
-    config, file = read_config(name), Path(name)
-    trainer, is_a_runs = config.get("trainer"), file.name == "config.yaml" and file.with_name("metrics.csv").is_file()
+    config = read_config(name)
+    file = Path(name)
+    trainer = config.get("trainer")
+    is_a_runs = file.name == "config.yaml" and file.with_name("metrics.csv").is_file()
     saved = trainer.get("default_root_dir") if isinstance(trainer, dict) else None
     if wants_last and is_a_runs and saved and run_folder(str(saved)).resolve() != file.parent.resolve():
         config["trainer"]["default_root_dir"] = str(file.parent)
@@ -92,7 +94,8 @@ class SaveConfig(Callback):
 
     def _changed_from(self, file: Path) -> list[str]:
         with suppress(RLReasonError):  # a run may branch off into an empty folder
-            then, now = dict(flattened(read_config(str(file)))), flattened(get_loader("yaml")(self.text))
+            then = dict(flattened(read_config(str(file))))
+            now = flattened(get_loader("yaml")(self.text))
             then["trainer.precision"] = then.get("trainer.precision") or "32-true"  # older runs left it null
             given = [(key, value) for key, value in now if value is not None or key not in _DERIVED]
             return [key for key, value in given if then.get(key, value) != value and key not in _FREE_TO_CHANGE]

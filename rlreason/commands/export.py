@@ -32,7 +32,8 @@ def export(options: list[str]) -> None:
 
     repository = None if settings.push_to_hub is None else HubRepository(settings.push_to_hub, settings.public)
     path = find_checkpoint(Path(settings.checkpoint))
-    origin, dtype = read_header(path), getattr(torch, settings.dtype)
+    origin = read_header(path)
+    dtype = getattr(torch, settings.dtype)
     source = origin["source"]
     source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
     if settings.base and Path(settings.base).is_dir():

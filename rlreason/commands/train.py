@@ -68,7 +68,8 @@ def fit(options: list[str]) -> None:
 
 
 def _check_folder(cli: "CLI") -> None:
-    folder, checkpoint = cli.folder, cli.checkpoint
+    folder = cli.folder
+    checkpoint = cli.checkpoint
     if cli.wants_last and checkpoint is None:
         require(not _holds_model(folder), f"{folder} holds a finished run but no checkpoint. Choose another folder.")
         logger.info(f"There is no checkpoint in {folder}, so the run starts afresh.")
@@ -163,7 +164,8 @@ class CLI(LightningCLI):
             raise reason_behind(error) or RLReasonError(f"The settings cannot be used: {complaint}") from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
-        parts, settings = self.config_init, dict(self.config_init.trainer)
+        parts = self.config_init
+        settings = dict(self.config_init.trainer)
         settings["precision"] = self.config.trainer.precision = settings["precision"] or self._precision(settings)
         given = _as_list(settings["callbacks"])
         ours: list[Callback] = [parts.evaluation]

@@ -85,7 +85,10 @@ def plan_of(
     module: Any, trainer: Trainer, data: Any, shape: ModelShape, capacity: int, needs_reference: bool, trains: bool
 ) -> Plan:
     """The plan of the run's settings, with a CPU's cut where they leave that unset."""
-    strategy, source, sampling, validation = trainer.strategy, module.source, module.sampling, module.validation
+    strategy = trainer.strategy
+    source = module.source
+    sampling = module.sampling
+    validation = module.validation
     sampler = _sampler(module, trainer)
     held_out = min(max(map(len, data.val_sets.values()), default=0), CHUNK)
     teacher = module.objective.teacher if trains else None

@@ -35,7 +35,8 @@ def export_weights(
     `origin` is `Policy.origin`. An adapter is merged into the weights that it was trained against: those rounded to
     bfloat16 or NF4, if training rounded them.
     """
-    source, held_as = ModelSource.from_dict(origin["source"]), getattr(torch, origin["dtype"])
+    source = ModelSource.from_dict(origin["source"])
+    held_as = getattr(torch, origin["dtype"])
     source.check()
     model = load_base(replace(source, quantization=None), held_as, _CPU).float()
     found = _round_to_nf4(model, source, held_as) if source.quantization else fingerprint(model)
@@ -63,7 +64,8 @@ def _round_to_nf4(model: Any, source: ModelSource, dtype: torch.dtype) -> str:
     """Give `model` the values that quantising leaves, and return the quantised model's fingerprint."""
     quantised = load_base(source, dtype, _CPU)
     for name, layer in quantised_layers(quantised).items():
-        target, weight = model.get_submodule(name), dequantised_weight(layer)
+        target = model.get_submodule(name)
+        weight = dequantised_weight(layer)
         target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
     return fingerprint(quantised)
 

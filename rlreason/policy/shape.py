@@ -72,7 +72,8 @@ def _counted_shape(source: ModelSource) -> ModelShape:
     loader: Any = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = loader.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
-    config, blocks = source.config.get_text_config(), [_count(b.parameters()) for b in decoder_blocks(model)]
+    config = source.config.get_text_config()
+    blocks = [_count(b.parameters()) for b in decoder_blocks(model)]
     head = model.get_output_embeddings()
     linear = [m for m in model.modules() if (type(m) is nn.Linear or isinstance(m, Conv1D)) and m is not head]
     layers = list(config.per_layer_config)  # where they differ, as Gemma 4's do, the whole configuration will not say
@@ -121,9 +122,11 @@ def _adapter_counts(model: Any, source: ModelSource) -> dict[str, int]:
 
 
 def _caches(config: Any, layers: list[Any], width: int) -> dict[int | None, int]:
-    kinds, sizes = getattr(config, "layer_types", None), Counter[int | None]()
+    kinds = getattr(config, "layer_types", None)
+    sizes = Counter[int | None]()
     for number, layer in enumerate(layers[: len(layers) - (getattr(config, "num_kv_shared_layers", None) or 0)]):
-        kind, heads = kinds[number] if kinds else "sliding_attention", getattr(layer, "num_attention_heads", None)
+        kind = kinds[number] if kinds else "sliding_attention"
+        heads = getattr(layer, "num_attention_heads", None)
         if heads and kind in ATTENTION_TYPES:
             window = getattr(layer, _WINDOWS[kind], None) if kind in _WINDOWS else None
             key_heads = getattr(layer, "num_key_value_heads", None) or heads

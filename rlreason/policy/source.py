@@ -159,7 +159,8 @@ class ModelSource:
             import_bitsandbytes()
 
     def _check_lora_fits_adapter(self) -> None:
-        stored, lora = self.adapter_settings, self.lora
+        stored = self.adapter_settings
+        lora = self.lora
         require("r" in stored, f"'{self.name}' is a {stored.get('peft_type')} adapter. Name a LoRA adapter or a model.")
         if lora:
             require(lora.rank == stored["r"], f"'{self.name}' has rank {stored['r']}. Set it as model.lora.rank.")

@@ -53,7 +53,8 @@ class HubRepository:
         """Returns the repository's address."""
         with _told(f"{folder} is whole, but pushing it failed", f"Try again with: hf upload {self.name} {folder}"):
             _forget_local_base(folder / "README.md")
-            hub, message = HfApi(), f"Step {step} of training with rlreason"
+            hub = HfApi()
+            message = f"Step {step} of training with rlreason"
             hub.upload_folder(
                 repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=_WEIGHT_FILES
             )

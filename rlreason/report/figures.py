@@ -43,7 +43,8 @@ def draw_curves(
     require(metrics and min(columns, points) > 0, "Name at least one metric, and set columns and points above 0.")
     for metric in metrics:
         require(metric in known, f"No run has logged '{metric}'. {suggestion(metric, known)}")
-    palettes, count = import_extra("matplotlib", "report").colormaps, len(groups)
+    palettes = import_extra("matplotlib", "report").colormaps
+    count = len(groups)
     colours = palettes["tab10"](range(count)) if count <= 10 else palettes["turbo"](np.linspace(0, 1, count))
     labels = [f"{k} ({len(v)} seeds)" if len(v) > 1 else f"{k} (one seed: no interval)" for k, v in groups.items()]
     legend = {label: {"color": colour} for label, colour in zip(labels, colours, strict=True)}
@@ -79,7 +80,9 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
     size = min(run.settings.get("model.group_size", 8), 16)
     edges = np.clip((np.arange(size + 2) - 0.5) / size, 0, 1)  # one bar for each mean that a binary reward can give
     grid = np.linspace(0, 1, 401)[1:-1]
-    bars, fit, norm = {"color": "#c4c9d0", "lw": 6}, {"color": "C0"}, {"color": "C1", "ls": "--"}
+    bars = {"color": "#c4c9d0", "lw": 6}
+    fit = {"color": "C0"}
+    norm = {"color": "C1", "ls": "--"}
     legend: dict[str, Any] = {"prompts' success rates": bars} if rates else {}
     legend |= {"fitted Beta(a, b)": fit, "normalising Beta(alpha, beta)": norm}
     with _figure(file, len(fits) * len(steps), len(steps), legend, width=2.3) as figure:
@@ -94,7 +97,8 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
                 top = max(top, panel.hist(np.clip(means, 0, 1), edges, density=True, color=bars["color"])[0].max())
             note = "fixed: no fit" if fixed else "no fit"
             if not fixed and alpha > 1 and beta > 1:
-                a, b = 3 * (alpha - 1), 3 * (beta - 1)
+                a = 3 * (alpha - 1)
+                b = 3 * (beta - 1)
                 panel.plot(grid, density := stats.beta.pdf(grid, a, b), **fit)
                 top = max(top, density.max()) if min(a, b) >= 1 else top  # otherwise it has no bound
                 note = f"a {a:.3g}, b {b:.3g}"
@@ -109,7 +113,8 @@ def _curve(panel: Any, runs: Sequence[Run], metric: str, window: int, colour: An
     if not steps:
         return []
     windows = [steps[start : start + window] for start in range(0, len(steps), window)]
-    x, seeds = list(map(fmean, windows)), [seed_means(runs, metric, each) for each in windows]
+    x = list(map(fmean, windows))
+    seeds = [seed_means(runs, metric, each) for each in windows]
     mean, low, high = np.array(list(map(mean_with_interval, seeds))).T
     complete = [len(values) == len(runs) for values in seeds]
     panel.plot(x, mean, ":", color=colour, lw=1.2, marker="." if len(x) < 30 else "")
@@ -124,7 +129,8 @@ def _curve(panel: Any, runs: Sequence[Run], metric: str, window: int, colour: An
 def _figure(file: str | Path, panels: int, columns: int, legend: dict[str, Any], width: float = 3.8) -> Iterator[Any]:
     """Made without pyplot, so that the caller's backend and figures stay as they are."""
     matplotlib = import_extra("matplotlib", "report")
-    rows, letters = math.ceil(panels / columns), int(13 * max(width * columns, 6))
+    rows = math.ceil(panels / columns)
+    letters = int(13 * max(width * columns, 6))
     labels = [_wrapped(label, letters) for label in legend]
     across = max(1, letters // (max(map(len, labels)) + 6))
     lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / across)

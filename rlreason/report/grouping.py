@@ -57,7 +57,9 @@ def _text(value: object) -> str:
 
 def _label(config: dict[str, str], others: list[dict[str, str]]) -> str:
     """The settings that differ or, of more than three, enough to tell this configuration from the others."""
-    differing, enough, alike = [], [], others
+    differing = []
+    enough = []
+    alike = others
     for key in sorted(config, key=lambda key: not key.startswith("advantage")):
         parent = key.rpartition(".")[0]  # that GRPO lacks BNPO's options says nothing new
         unlike = [

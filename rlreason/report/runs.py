@@ -88,7 +88,8 @@ def _whole_lines(file: Path) -> Iterator[str]:
 
 
 def _metrics(folder: Path) -> dict[str, dict[int, float]]:
-    file, metrics = folder / "metrics.csv", dict[str, dict[int, float]]()
+    file = folder / "metrics.csv"
+    metrics = dict[str, dict[int, float]]()
     unusable: dict[str, int] = {}
     with reading(file):
         for row in csv.DictReader(_whole_lines(file)):

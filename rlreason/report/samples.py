@@ -12,7 +12,8 @@ TEXT_CHARACTERS = 4000
 
 def sampled_groups(run: Run, budget: int) -> dict[str, Any]:
     """As many whole groups as fit `budget` bytes, evenly spread over the run, and how many there are in all."""
-    file, sizes = run.folder / "samples.jsonl", Counter[tuple[int, int]]()
+    file = run.folder / "samples.jsonl"
+    sizes = Counter[tuple[int, int]]()
     groups: dict[tuple[int, int], dict[str, Any]] = {}
     with reading(file):
         for line in records(file):  # twice through, as the file may be far larger than the page
@@ -68,7 +69,8 @@ def _text(value: Any) -> str:
 
 def _clipped(text: str) -> str:
     """Without the middle, as the answer is at the end."""
-    half, excess = TEXT_CHARACTERS // 2, len(text) - TEXT_CHARACTERS
+    half = TEXT_CHARACTERS // 2
+    excess = len(text) - TEXT_CHARACTERS
     return f"{text[:half]}\n[… {excess:,} characters left out …]\n{text[-half:]}" if excess > 0 else text
 
 

@@ -79,7 +79,8 @@ def newest_checkpoint(*folders: Path) -> Path | None:
     """
     paths = {path for folder in folders for path in folder.glob("*.ckpt") if path.exists()}
     linked = {path.parent for path in paths if path.name == "last.ckpt" and path.is_symlink()}
-    steps, failure = {}, None
+    steps = {}
+    failure = None
     for path in sorted(paths.difference(*map(own_checkpoints, linked))):
         try:
             header = read_header(path.resolve())
@@ -216,7 +217,8 @@ def _read_file(path: Path, index: int) -> Checkpoint:
 def _rows(shards: list[Tensor], rank: int, ranks: int) -> Tensor:
     """A copy of one of `ranks` equal runs of the shards' rows. It reads no other rows from the disk."""
     count = -(-sum(map(len, shards)) // ranks)
-    start, pieces = rank * count, []
+    start = rank * count
+    pieces = []
     for shard in shards:
         pieces.append(shard[max(start, 0) : max(start + count, 0)])
         start -= len(shard)

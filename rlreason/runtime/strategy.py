@@ -64,7 +64,8 @@ class FSDP2Strategy(ModelParallelStrategy):
             checkpoints.remove(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Checkpoint:
-        path, read = Path(checkpoint_path), {}
+        path = Path(checkpoint_path)
+        read = {}
         gather(lambda: read.update(checkpoints.read_checkpoint(path, self.global_rank, self.world_size)))
         return read
 

@@ -32,11 +32,14 @@ class Client:
                     return json.loads(answer) if response.headers.get_content_type() == "application/json" else None
             except HTTPError as error:
                 said = " ".join(error.read(500).decode(errors="replace").split())
-                fault, may_pass = f"answered {route} with {error.code} {said}", error.code >= 500
+                fault = f"answered {route} with {error.code} {said}"
+                may_pass = error.code >= 500
             except TimeoutError:
-                fault, may_pass = f"did not answer {route} within model.sampler.timeout ({self.timeout:g} s)", False
+                fault = f"did not answer {route} within model.sampler.timeout ({self.timeout:g} s)"
+                may_pass = False
             except (OSError, HTTPException) as error:
-                fault, may_pass = f"is unreachable ({getattr(error, 'reason', error)})", True
+                fault = f"is unreachable ({getattr(error, 'reason', error)})"
+                may_pass = True
             if not may_pass or attempt == self.retries:
                 break
             warnings.warn(str(self.failure(fault, "Trying again.")), stacklevel=1)  # shown once, for all threads

@@ -50,7 +50,8 @@ class VLLMSampler(Sampler):
     def __init__(
         self, gpu_memory_utilization: float = 0.4, sleep: bool = True, engine_options: dict[str, Any] | None = None
     ) -> None:
-        self.gpu_memory_utilization, self.sleep = gpu_memory_utilization, sleep
+        self.gpu_memory_utilization = gpu_memory_utilization
+        self.sleep = sleep
         self.engine_options = engine_options or {}
         require(0 < gpu_memory_utilization < 1, "model.sampler.gpu_memory_utilization must be between 0 and 1.")
         for name, value in _FIXED_OPTIONS.items():
@@ -74,7 +75,8 @@ class VLLMSampler(Sampler):
             not (on_cuda and policy.adapter and self._dtype == torch.float32),
             "vLLM's LoRA kernels for GPUs take no float32. Set trainer.precision bf16-mixed.",
         )
-        self._sleeps, self._adapter = self.sleep and on_cuda, None
+        self._sleeps = self.sleep and on_cuda
+        self._adapter = None
         self._folder = TemporaryDirectory(prefix="rlreason-adapter-")
         self._owns_process_group = not dist.is_initialized()
         if self._owns_process_group:
@@ -108,7 +110,8 @@ class VLLMSampler(Sampler):
             return {"prompt_token_ids": [*token_ids, *request.history], **pictures}
 
         def read(request: Request, answer: Any) -> Sample:
-            tokens, scores = list(answer.outputs[0].token_ids), answer.outputs[0].logprobs
+            tokens = list(answer.outputs[0].token_ids)
+            scores = answer.outputs[0].logprobs
             logprobs = [score[token].logprob for token, score in zip(tokens, scores, strict=True)]
             return checked_sample(self.policy, request, answer.prompt_token_ids, tokens, logprobs)
 
@@ -129,8 +132,10 @@ class VLLMSampler(Sampler):
         from vllm import LLM
         from vllm.config.lora import MaxLoRARanks
 
-        policy, source = self.policy, self.policy.source
-        folder, tokenizer = source.base_folder(), policy.encoder.tokenizer.name_or_path
+        policy = self.policy
+        source = self.policy.source
+        folder = source.base_folder()
+        tokenizer = policy.encoder.tokenizer.name_or_path
         overrides = {"max_position_embeddings": source.context_length, "head_dtype": policy.float32_head and "float32"}
         options = {
             "model": folder,  # an adapter that the run started from arrives with the first sync

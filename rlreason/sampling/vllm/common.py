@@ -77,7 +77,8 @@ def engine_prompt(policy: Policy, prompt: Prompt) -> tuple[list[int], list[Any]]
 def checked_sample(
     policy: Policy, request: Request, prompt_ids: list[int], token_ids: list[int], logprobs: list[float]
 ) -> Sample:
-    expected, limit = [*request.prompt.token_ids, *request.history], request.budget
+    expected = [*request.prompt.token_ids, *request.history]
+    limit = request.budget
     if prompt_ids != expected:
         raise SamplerError(
             f"vLLM read a prompt as other tokens than the trainer ({len(prompt_ids)} against {len(expected)}). "
@@ -111,7 +112,8 @@ def checkpoint_weights(policy: Policy, values: Callable[[Tensor], Tensor]) -> We
 
     So frozen weights go too, and stored buffers such as a router's bias, which are not put through `values`.
     """
-    parameters, buffers = dict(policy.model.named_parameters()), dict(policy.model.named_buffers())
+    parameters = dict(policy.model.named_parameters())
+    buffers = dict(policy.model.named_buffers())
     names = [name for name in policy.model.state_dict() if name in parameters or name in buffers]
     for _, siblings in groupby(names, key=lambda name: name.rsplit(".", 2)[0]):
         weights = {name: buffers[name] if name in buffers else values(parameters[name].detach()) for name in siblings}

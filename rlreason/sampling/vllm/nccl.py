@@ -16,11 +16,13 @@ class NCCLSender(transfer.WeightSource):
     """Rank 0's link to all of the server's workers. To vLLM, it is a trainer of one process with whole weights."""
 
     def __init__(self, policy: Policy, client: Client) -> None:
-        self._policy, self._client = policy, client
+        self._policy = policy
+        self._client = client
         self._link: transfer.TrainerWeightTransferEngine | None = None
 
     def send(self, weights: Weights) -> None:
-        client, self._weights = self._client, weights
+        client = self._client
+        self._weights = weights
         try:
             if self._link is None:
                 size = 1 + client.call("/get_world_size")["world_size"]

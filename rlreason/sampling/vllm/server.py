@@ -76,7 +76,8 @@ class VLLMServerSampler(Sampler):
         require(timeout > 0 and concurrency > 0, "model.sampler.timeout and concurrency must be above 0.")
         require(retries >= 0, f"model.sampler.retries must be 0 or more, not {retries}.")
         self.shared_folder = Path(shared_folder).expanduser().absolute() if shared_folder else None
-        self.concurrency, self.engines = concurrency, len(urls)
+        self.concurrency = concurrency
+        self.engines = len(urls)
         self._clients = [Client(each, timeout, retries) for each in urls]
 
     def check(self, source: ModelSource) -> None:
@@ -124,7 +125,9 @@ class VLLMServerSampler(Sampler):
 
     def play(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
         """Each episode goes on as soon as it can, so none waits for another's long turn or slow tool."""
-        draw, pool, playing = self._drawing(requests, settings), ThreadPoolExecutor(self.concurrency), len(requests)
+        draw = self._drawing(requests, settings)
+        pool = ThreadPoolExecutor(self.concurrency)
+        playing = len(requests)
         ready: SimpleQueue[tuple[Partner, Future[Sample] | None]] = SimpleQueue()  # with a turn, or else a reply
 
         def ask(request: Request) -> None:
@@ -158,7 +161,8 @@ class VLLMServerSampler(Sampler):
 
     def _check_server(self, source: ModelSource, client: Client) -> None:
         config = client.call("/server_info?config_format=json")["vllm_config"]
-        model, lora = config["model_config"], config["lora_config"]
+        model = config["model_config"]
+        lora = config["lora_config"]
         wanted_rank = source.lora.rank if source.lora else 1
         for fits, flags in [
             (model["logprobs_mode"] == "processed_logprobs", "--logprobs-mode processed_logprobs"),
@@ -184,7 +188,8 @@ class VLLMServerSampler(Sampler):
         return gather(find if rank() == 0 else list)[0]
 
     def _sync(self) -> None:
-        policy, self._version = self.policy, None
+        policy = self.policy
+        self._version = None
         # The version goes first, so that a restart at any later moment shows.
         version = f"{_ADAPTER if policy.adapter else _FULL_WEIGHTS}-{uuid.uuid4().hex}"
         on_rank_zero(lambda: self._on_all(lambda each: each.call("/update_weight_version", {"new_version": version})))
@@ -224,7 +229,8 @@ class VLLMServerSampler(Sampler):
     def _drawing(self, requests: Sequence[Request], settings: SamplingSettings) -> Callable[[Request], Sample]:
         """For these requests and their episodes' later turns, from any thread."""
         # In runs, so that a group and an episode stay with the server that has their beginning in its cache.
-        share, first = len(requests), rank() * len(requests)
+        share = len(requests)
+        first = rank() * len(requests)
         servers = {
             id(request.partner or request): self._clients[place * len(self._clients) // (share * world_size())]
             for place, request in enumerate(requests, start=first)
@@ -235,7 +241,8 @@ class VLLMServerSampler(Sampler):
         failures: list[SamplerError] = []
 
         def draw(request: Request) -> Sample:
-            body, params = bodies[id(request.prompt)], sampling_params(self.policy, settings, request)
+            body = bodies[id(request.prompt)]
+            params = sampling_params(self.policy, settings, request)
             body = body | {"token_ids": [*body["token_ids"], *request.history], "sampling_params": params}
             if failures:
                 raise failures[0]
