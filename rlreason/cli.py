@@ -55,17 +55,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _status_of(command: str, options: list[str]) -> int | None:
     """Run the command, and return an exit status unless it did all its work."""
-    logger = logging.getLogger("rlreason")
-    logger.setLevel(logging.INFO if _rank() == 0 else logging.WARNING)
-    logger.handlers = [logging.StreamHandler()]
-    logger.propagate = False
+    _log_to_terminal()
     thread_hook = threading.excepthook  # TensorBoard's thread would print a traceback, and then fail the run as well
     threading.excepthook = lambda failure: None if full_disk(failure.exc_value) else thread_hook(failure)
     try:
         require(command in _COMMANDS, f"There is no command '{command}'. {suggestion(command, _COMMANDS)}")
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
-            getattr(import_module(f"rlreason.commands.{_COMMANDS[command][0]}"), command)(options)
+            module_name, _ = _COMMANDS[command]
+            run = getattr(import_module(f"rlreason.commands.{module_name}"), command)
+            run(options)
     except Stopped as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:
@@ -77,10 +76,11 @@ def _status_of(command: str, options: list[str]) -> int | None:
         if frame.f_globals.get("__name__", "").endswith("argparse"):
             raise  # as after --help
         return _refuse(who_exited(stop), stop)
+    except RLReasonError as error:
+        return _refuse(error, error)
     except Exception as error:
-        if isinstance(error, RLReasonError):
-            return _refuse(error, error)
-        if complaint := full_disk(error):
+        complaint = full_disk(error)
+        if complaint:
             return _refuse(f"A file cannot be written ({complaint}). Free some space.", error)
         if not isinstance(error, BrokenPipeError) or command in ("fit", "validate"):
             raise
@@ -90,14 +90,22 @@ def _status_of(command: str, options: list[str]) -> int | None:
     return None
 
 
+def _log_to_terminal() -> None:
+    logger = logging.getLogger("rlreason")
+    logger.setLevel(logging.INFO if _rank() == 0 else logging.WARNING)
+    logger.handlers = [logging.StreamHandler()]
+    logger.propagate = False
+
+
 def _refuse(message: object, error: BaseException) -> int:
+    """Print the message with the error's notes, and return the exit status of a mistake."""
     notes = [note for cause in causes(error) for note in getattr(cause, "__notes__", [])]
     _say(f"error on rank {_rank()}" if _rank() else "error", " ".join([str(message), *notes]))
     return 2
 
 
 def _end_despite_threads(status: int) -> None:
-    """Python waits for its threads before it exits, and those of a reward that hung would never end."""
+    """Exit in five seconds if threads still run. Python waits for them, and those of a hung reward never end."""
 
     def end() -> None:
         if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
@@ -113,13 +121,13 @@ def _rank() -> int:
 
 
 def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
-    """Python forgets what it has shown whenever a library changes the filters."""
+    """Print each warning once. Python forgets what it has shown whenever a library changes the filters."""
     if _rank() == 0 and str(message) not in shown:
         shown.add(str(message))
         _say("warning", message)
 
 
 def _say(kind: str, message: object) -> None:
-    """One line, in which text from a file or a model cannot control the terminal."""
+    """Print one line, in which text from a file or a model cannot control the terminal."""
     line = " ".join(part.strip() for part in str(message).split("\n"))
     print(f"{kind}: {printable(line)}", file=sys.stderr)

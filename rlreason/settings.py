@@ -35,22 +35,25 @@ def _with_present_class_paths(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     module, _, name = str(value.get("class_path")).rpartition(".")
-    moved = {"class_path": f"{_RELEASED_MODULES[module]}.{name}"} if module in _RELEASED_MODULES else {}
-    return {key: _with_present_class_paths(item) for key, item in value.items()} | moved
+    updated = {key: _with_present_class_paths(item) for key, item in value.items()}
+    if module in _RELEASED_MODULES:
+        updated["class_path"] = f"{_RELEASED_MODULES[module]}.{name}"
+    return updated
 
 
 def flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A mapping's own entry is its class, or else True."""
+    """Yield each setting under its command-line name. A mapping's own value is its class, or else True."""
     for key, value in config.items():
         if isinstance(value, dict):
             yield f"{prefix}{key}", value.get("class_path", True)
-            yield from flattened(value.get("init_args") or {} if "class_path" in value else value, f"{prefix}{key}.")
+            children = value.get("init_args") if "class_path" in value else value
+            yield from flattened(children or {}, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
 def find_config(name: str) -> Path:
-    """A file, or else a shipped configuration."""
+    """Return the file of that name, or else the shipped configuration."""
     if Path(name).is_file():
         return Path(name)
     shipped = shipped_configs()

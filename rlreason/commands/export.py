@@ -18,9 +18,8 @@ def export(options: list[str]) -> None:
     parser.add_argument("--public", action="store_true", help="make that repository public, or allow one that is")
     settings = parser.parse_args(options)
     output = Path(settings.output)
-    require(
-        not output.exists() or (output.is_dir() and not any(output.iterdir())), f"{output} exists. Name a new folder."
-    )
+    is_empty_folder = output.is_dir() and not any(output.iterdir())
+    require(is_empty_folder or not output.exists(), f"{output} exists. Name a new folder.")
     require(settings.push_to_hub or not settings.public, "--public needs --push_to_hub, to say which repository.")
 
     import torch
@@ -35,7 +34,8 @@ def export(options: list[str]) -> None:
     origin = read_header(path)
     dtype = getattr(torch, settings.dtype)
     source = origin["source"]
-    source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
+    source["name"] = settings.base or source["name"]
+    source["trust_remote_code"] = settings.trust_remote_code
     if settings.base and Path(settings.base).is_dir():
         source["revision"] = None
     has_adapter = ModelSource.from_dict(source).has_adapter
@@ -43,9 +43,11 @@ def export(options: list[str]) -> None:
     if repository:
         repository.prepare()
     checkpoint = read_checkpoint(path, weights_alone=True)
-    target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}
     with writing(output):
-        export_weights(origin, checkpoint["state_dict"], dtype, **target)
+        if settings.adapter:
+            export_weights(origin, checkpoint["state_dict"], dtype, adapter_folder=output.resolve())
+        else:
+            export_weights(origin, checkpoint["state_dict"], dtype, model_folder=output.resolve())
     print(f"Wrote {output} from step {checkpoint['global_step']}.")
     if repository:
         print(f"Pushed it to {repository.push(output, checkpoint['global_step'])}")

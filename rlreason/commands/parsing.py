@@ -9,7 +9,7 @@ from rlreason.errors import RLReasonError, causes
 
 
 def reason_behind(error: BaseException | None) -> RLReasonError | None:
-    """Our own message, if jsonargparse wrapped one in its own."""
+    """Return our own error, if jsonargparse wrapped one in its own."""
     return next((cause for cause in causes(error) if isinstance(cause, RLReasonError)), None)
 
 
@@ -23,10 +23,11 @@ class Parser(ArgumentParser):
         raise reason_behind(ex) or RLReasonError(shortened(message)) from None
 
     def _advice(self, key: str) -> str:
-        leaf = key.rpartition(".")[2]
-        known = [name[2:] for name in self._option_string_actions if name[:2] == "--" and name[-1] != "+"]
-        nearest = max(known, key=lambda name: _likeness(name.rpartition(".")[2], leaf) + _likeness(name, key) / 2)
-        if _likeness(nearest.rpartition(".")[2], leaf) >= 0.75:
+        """Suggest the setting with the most similar last part, if any is similar enough."""
+        flags = [flag for flag in self._option_string_actions if flag.startswith("--") and not flag.endswith("+")]
+        known = [flag.removeprefix("--") for flag in flags]
+        nearest = max(known, key=lambda name: _likeness(_leaf(name), _leaf(key)) + _likeness(name, key) / 2)
+        if _likeness(_leaf(nearest), _leaf(key)) >= 0.75:
             return f"Did you mean '{nearest}'?"
         return "See --help, or docs/migrating.md for TRL's names. Choose a sampler or estimator before its options."
 
@@ -36,7 +37,11 @@ def _key_named(message: str, error: Exception | None) -> str:
     if isinstance(error, KeyError):
         return ".".join(message.split("'")[1::2])
     flag = next((word for word in message.split() if word.startswith("--")), "")
-    return flag[2:].partition("=")[0].rstrip(":")
+    return flag.removeprefix("--").partition("=")[0].rstrip(":")
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 def _likeness(one: str, other: str) -> float:

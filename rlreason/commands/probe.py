@@ -28,11 +28,13 @@ def probe(options: list[str]) -> None:
     source = ModelSource(given.pop("name", settings.name or ""), **given)
     source.check()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    precision = settings.trainer.precision or default_precision()
     with out_of_memory_advice("loading", "the precision with --trainer.precision bf16-true, or set model.quantization"):
-        policy = Policy(PromptEncoder(source), device, settings.trainer.precision or default_precision(), frozen=True)
+        policy = Policy(PromptEncoder(source), device, precision, frozen=True)
     for obstacles, where in zip(policy.obstacles, ("", " with images"), strict=False):
         for part in PARTS:
-            print(f"{part}{where}: " + (f"plain, because {obstacles[part]}" if part in obstacles else "fast"))
+            verdict = f"plain, because {obstacles[part]}" if part in obstacles else "fast"
+            print(f"{part}{where}: {verdict}")
     if policy.mixers and policy.route().packs:
         runs = "once for its group" if all(mixer.can_fork for mixer in policy.mixers) else "again for each completion"
         print(f"recurrent layers: in training a prompt runs {runs}")

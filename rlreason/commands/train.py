@@ -68,6 +68,7 @@ def fit(options: list[str]) -> None:
 
 
 def _check_folder(cli: "CLI") -> None:
+    """Refuse a folder that holds another run than the one that goes on."""
     folder = cli.folder
     checkpoint = cli.checkpoint
     if cli.wants_last and checkpoint is None:
@@ -135,8 +136,10 @@ class CLI(LightningCLI):
         self.folder = run_folder(config.trainer.default_root_dir or ".")
         for path in (self.folder, *self.folder.parents):
             require(not path.is_file(), f"trainer.default_root_dir must be a folder, and {path} is a file.")
-        elsewhere = (each.get("init_args.dirpath") for each in _as_list(config.trainer.callbacks))
-        self.checkpoint_folders = [Path(path).resolve() for path in (self.folder / "checkpoints", *elsewhere) if path]
+        self.checkpoint_folders = [(self.folder / "checkpoints").resolve()]
+        for callback in _as_list(config.trainer.callbacks):
+            if callback.get("init_args.dirpath"):
+                self.checkpoint_folders.append(Path(callback["init_args.dirpath"]).resolve())
         self.checkpoint: Path | None = None
         # SLURM starts a requeued job with its first command, which must not take the run back to where that began.
         is_requeued = self.training and int(os.environ.get("SLURM_RESTART_COUNT", 0)) and _holds_training(self.folder)
@@ -147,14 +150,19 @@ class CLI(LightningCLI):
             self.checkpoint = find_checkpoint(Path(config.ckpt_path))
         self._header = self.checkpoint and read_header(self.checkpoint)
         if self._header and not self.training:
-            stored = self._header["source"] | {"trust_remote_code": False}  # a file must not grant that to itself
-            template = stored.pop("chat_template", None)
-            if config.model.name:  # a revision belongs to the stored name
-                stored.pop("revision", None)
-            taken = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
-            self.config = self.parser.parse_object(taken, config)
-            if template and config.model.chat_template is True:
-                self.config.model.chat_template = template
+            self._take_model_settings(self._header["source"])
+
+    def _take_model_settings(self, source: dict[str, Any]) -> None:
+        """Fill in the model's unset settings from the checkpoint that is validated."""
+        config = self.config
+        stored = source | {"trust_remote_code": False}  # a file must not grant that to itself
+        template = stored.pop("chat_template", None)
+        if config.model.name:  # a revision belongs to the stored name
+            stored.pop("revision", None)
+        taken = {f"model.{key}": value for key, value in stored.items() if value and not config.model[key]}
+        self.config = self.parser.parse_object(taken, config)
+        if template and config.model.chat_template is True:
+            self.config.model.chat_template = template
 
     def instantiate_classes(self) -> None:
         try:
@@ -164,23 +172,13 @@ class CLI(LightningCLI):
             raise reason_behind(error) or RLReasonError(f"The settings cannot be used: {complaint}") from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
-        parts = self.config_init
         settings = dict(self.config_init.trainer)
-        settings["precision"] = self.config.trainer.precision = settings["precision"] or self._precision(settings)
-        given = _as_list(settings["callbacks"])
-        ours: list[Callback] = [parts.evaluation]
-        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
-            ours.append(callbacks.Progress())
-        if self.training:
-            ours += [parts.advantage, callbacks.TrainingMetrics(), callbacks.Watchdog()]
-        if self.training and not settings["fast_dev_run"]:
-            ours += [SaveConfig(self._config_text()), parts.samples, parts.final_model]
-            ours += [] if settings["enable_checkpointing"] is False else [parts.checkpoints]
-        # Ours come first, so that a step is logged even if one of the user's then fails.
-        settings["callbacks"] = [own for own in ours if not any(type(c) is type(own) for c in given)] + given
+        settings["precision"] = settings["precision"] or self._precision(settings)
+        self.config.trainer.precision = settings["precision"]
+        settings["callbacks"] = self._callbacks(settings)
         settings["default_root_dir"] = self.folder
         settings["logger"] = self._loggers(settings["logger"]) if self.training else False
-        if settings["max_steps"] == -1 and settings["max_epochs"] is settings["max_time"] is None:
+        if settings["max_steps"] == -1 and settings["max_epochs"] is None and settings["max_time"] is None:
             settings["max_epochs"] = 1
         if settings["strategy"] == "fsdp":
             settings["strategy"] = FSDP2Strategy()
@@ -194,8 +192,26 @@ class CLI(LightningCLI):
         check_flags(trainer)
         return trainer
 
+    def _callbacks(self, settings: dict[str, Any]) -> list[Callback]:
+        """Return the run's own callbacks, less those that the user replaces, and then the user's."""
+        parts = self.config_init
+        given = _as_list(settings["callbacks"])
+        ours: list[Callback] = [parts.evaluation]
+        has_progress_bar = any(isinstance(callback, ProgressBar) for callback in given)
+        if settings["enable_progress_bar"] is not False and not has_progress_bar:
+            ours.append(callbacks.Progress())
+        if self.training:
+            ours += [parts.advantage, callbacks.TrainingMetrics(), callbacks.Watchdog()]
+        if self.training and not settings["fast_dev_run"]:
+            ours += [SaveConfig(self._config_text()), parts.samples, parts.final_model]
+            if settings["enable_checkpointing"] is not False:
+                ours.append(parts.checkpoints)
+        replaced = set(map(type, given))
+        # Ours come first, so that a step is logged even if one of the user's then fails.
+        return [callback for callback in ours if type(callback) not in replaced] + given
+
     def _precision(self, settings: dict[str, Any]) -> str | None:
-        """What an unset `trainer.precision` stands for: a plugin's, the checkpoint's, or the device's."""
+        """Return what an unset `trainer.precision` stands for: a plugin's, the checkpoint's, or the device's."""
         if any(isinstance(plugin, Precision) for plugin in _as_list(settings["plugins"])):
             return None
         if self.checkpoint:
@@ -220,14 +236,16 @@ class CLI(LightningCLI):
 
 
 def _as_list(setting: Any) -> list[Any]:
-    """The Trainer takes one callback, logger or plugin, a list of them, or none."""
+    """Return a setting that holds one callback, logger or plugin, a list of them, or none, as a list."""
     return list(filter(None, setting if isinstance(setting, list) else [setting]))
 
 
 def _holds_training(folder: Path) -> bool:
-    """A run that failed before its first step left nothing worth keeping."""
-    logged = any(path.is_file() and b"time/step" in path.read_bytes() for path in folder.glob("metrics.csv"))
-    return logged or _holds_model(folder) or not all(map(Path.is_symlink, folder.glob("checkpoints/*.ckpt")))
+    """Return whether a run has trained in the folder. One that failed before its first step left nothing to keep."""
+    metrics = folder / "metrics.csv"
+    has_logged = metrics.is_file() and b"time/step" in metrics.read_bytes()
+    has_checkpoint = any(not path.is_symlink() for path in folder.glob("checkpoints/*.ckpt"))
+    return has_logged or has_checkpoint or _holds_model(folder)
 
 
 def _holds_model(folder: Path) -> bool:

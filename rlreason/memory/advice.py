@@ -14,7 +14,7 @@ _SETTINGS = {
 
 
 def shortage(plan: Plan) -> str | None:
-    """One message with the cause and the fix, or None if the plan fits or the run can cut itself to fit."""
+    """Return one message with the cause and the fix, or None if the plan fits or the run can cut itself to fit."""
     smallest = replace(plan, micro_batch_tokens=1, activation_checkpointing=True, batch_size=plan.batch_size and 1)
     share = (plan.gpu_memory_utilization or 0) * plan.capacity
     if peak(smallest) > plan.capacity:
@@ -31,26 +31,34 @@ def shortage(plan: Plan) -> str | None:
 
 
 def _needs(plan: Plan) -> str:
+    """Return a sentence with the plan's peak and its larger parts."""
     phases = {"trains": while_training(plan), "samples": while_sampling(plan)}
     verb, parts = max(phases.items(), key=lambda phase: sum(phase[1].values()))
     largest = sorted((name for name in parts if parts[name] > peak(plan) / 50), key=lambda name: -parts[name])
+    listing = ", ".join(f"{_gb(parts[name])} for {name}" for name in largest)
     return (
         f"This run needs an estimated {_gb(peak(plan))} a device while it {verb}, and has {_gb(plan.capacity)}: "
-        f"{', '.join(f'{_gb(parts[name])} for {name}' for name in largest)}."
+        f"{listing}."
     )
 
 
 def _remedy(plan: Plan) -> str:
+    """Return a sentence with the settings that would make the plan fit."""
     tuned = _tuned(plan)
-    fixes = [_changes(plan, other) for other in ([tuned] if tuned else _alternatives(plan))]
+    fitting = [tuned] if tuned else _alternatives(plan)
+    fixes = [_changes(plan, other) for other in fitting]
     if fixes:
         return f"Set {'; or '.join(fixes)}."
-    sharding = ", or shard it with trainer.strategy fsdp and model.sampler vllm_server" * plan.on_gpus
-    return f"Choose a smaller model.name{' or teacher' * bool(plan.teacher)}{sharding}."
+    advice = "Choose a smaller model.name"
+    if plan.teacher:
+        advice += " or teacher"
+    if plan.on_gpus:
+        advice += ", or shard it with trainer.strategy fsdp and model.sampler vllm_server"
+    return f"{advice}."
 
 
 def _tuned(plan: Plan) -> Plan | None:
-    """The plan, with vLLM's settings changed if need be, or None if it cannot fit."""
+    """Return the plan, with vLLM's settings changed if need be, or None if it cannot fit."""
     plans = [plan]
     if plan.gpu_memory_utilization:
         shares = [plan.gpu_memory_utilization, *(twentieths / 20 for twentieths in range(17, 0, -1))]
@@ -60,7 +68,7 @@ def _tuned(plan: Plan) -> Plan | None:
 
 
 def _alternatives(plan: Plan) -> Iterator[Plan]:
-    """Of each way to hold less, the mildest form that fits."""
+    """Yield the mildest form that fits of each way to hold less."""
     ways = []
     if plan.gpu_memory_utilization:
         ways.append([replace(plan, gpu_memory_utilization=None, sleep=True, batch_size=1)])
@@ -70,17 +78,24 @@ def _alternatives(plan: Plan) -> Iterator[Plan]:
     mixed = replace(light, precision="bf16-mixed")
     ways.append([mixed if plan.precision == "bf16-true" else light, mixed, replace(mixed, nf4=True)])
     for way in ways:
-        if fitting := next(filter(None, map(_tuned, way)), None):
+        fitting = next(filter(None, map(_tuned, way)), None)
+        if fitting:
             yield fitting
 
 
 def _changes(plan: Plan, other: Plan) -> str:
-    changes = ["model.lora.rank 16"] * (other.lora > plan.lora) + ["model.quantization nf4"] * (other.nf4 > plan.nf4)
+    """Return the settings that turn `plan` into `other`."""
+    changes = []
+    if other.lora and not plan.lora:
+        changes.append("model.lora.rank 16")
+    if other.nf4 and not plan.nf4:
+        changes.append("model.quantization nf4")
     if plan.gpu_memory_utilization and other.batch_size:
         changes.append("model.sampler builtin")
         plan = replace(plan, sleep=True)  # that sampler has no such setting
     for field, setting in _SETTINGS.items():
-        if (value := getattr(other, field)) not in (getattr(plan, field), None):
+        value = getattr(other, field)
+        if value not in (getattr(plan, field), None):
             changes.append(f"{setting} {str(value).lower()}")
         if field == "strategy" and other.ranks != plan.ranks:
             changes.append(f"trainer.devices to {other.ranks} GPUs in all")

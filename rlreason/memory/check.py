@@ -41,7 +41,8 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
     shape = model_shape(module.source)
     if shape is None:
         return Cut(module.micro_batch_tokens or _CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
-    plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trainer.state.fn == "fit")
+    trains = trainer.state.fn == "fit"
+    plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trains)
     if plan.on_gpus:
         rows = builtin.batch_size if builtin else None
         plan = fitted(plan, module.micro_batch_tokens, module.activation_checkpointing, rows)
@@ -54,7 +55,7 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
 
 
 def fitted(plan: Plan, tokens: int | None, checkpointing: bool | None, rows: int | None) -> Plan:
-    """The plan with the fastest cut that its GPU holds. A setting that is not None is kept."""
+    """Return the plan with the fastest cut that its GPU holds. A setting that is not None is kept."""
 
     def trains(tokens: int, checkpointing: bool) -> bool:
         trial = replace(plan, micro_batch_tokens=tokens, activation_checkpointing=checkpointing)
@@ -74,7 +75,7 @@ def fitted(plan: Plan, tokens: int | None, checkpointing: bool | None, rows: int
 
 
 def device_bytes(trainer: Trainer) -> int:
-    """The total memory. What is free varies from run to run, and the cut must not."""
+    """Return the device's total memory. What is free varies from run to run, and the cut must not."""
     device = trainer.strategy.root_device
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
@@ -84,15 +85,16 @@ def device_bytes(trainer: Trainer) -> int:
 def plan_of(
     module: Any, trainer: Trainer, data: Any, shape: ModelShape, capacity: int, needs_reference: bool, trains: bool
 ) -> Plan:
-    """The plan of the run's settings, with a CPU's cut where they leave that unset."""
+    """Return the plan of the run's settings, with a CPU's cut where they leave that unset."""
     strategy = trainer.strategy
     source = module.source
     sampling = module.sampling
     validation = module.validation
     sampler = _sampler(module, trainer)
     held_out = min(max(map(len, data.val_sets.values()), default=0), CHUNK)
-    teacher = module.objective.teacher if trains else None
-    teacher = teacher and ModelSource(str(teacher), trust_remote_code=source.trust_remote_code)
+    teacher = None
+    if trains and module.objective.teacher:
+        teacher = model_shape(ModelSource(str(module.objective.teacher), trust_remote_code=source.trust_remote_code))
     own_weights = new_network(module.objective, shape.width, 0).parameters() if trains else ()
     return Plan(
         shape=shape,
@@ -113,7 +115,7 @@ def plan_of(
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
         on_gpus=strategy.root_device.type == "cuda",
-        teacher=model_shape(teacher) if teacher else None,
+        teacher=teacher,
         objective_weights=sum(weight.numel() for weight in own_weights),
         vocabulary=source.config.get_text_config().vocab_size,
     )
@@ -126,11 +128,13 @@ def _sampler(module: Any, trainer: Trainer) -> Sampler:
 
 
 def _strategy_name(strategy: Strategy) -> Literal["single", "ddp", "fsdp"]:
-    return "fsdp" if isinstance(strategy, FSDP2Strategy) else "ddp" if isinstance(strategy, DDPStrategy) else "single"
+    if isinstance(strategy, FSDP2Strategy):
+        return "fsdp"
+    return "ddp" if isinstance(strategy, DDPStrategy) else "single"
 
 
 def _optimizer_state(optimization: Optimization) -> Literal["none", "momentum", "adam", "8bit"]:
-    """An optimiser that we do not know counts as AdamW."""
+    """Return the kind of state that the optimiser keeps. One that we do not know counts as AdamW."""
     if optimization.optimizer in ("sgd", "torch.optim.SGD"):
         return "momentum" if optimization.optimizer_options.get("momentum") else "none"
     return "8bit" if optimization.is_8bit else "adam"

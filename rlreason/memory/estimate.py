@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def stored_bytes(self) -> int:
-        """Of one of the model's own weights, unless it is packed."""
+        """The bytes of one of the model's own weights, unless it is packed."""
         return weight_dtype(self.precision, self.lora).itemsize
 
     @property
@@ -87,8 +87,8 @@ def while_training(plan: Plan) -> dict[str, float]:
         # The embeddings, the running block and the next one are whole, as are their gradients until they are reduced.
         per_weight = plan.compute_bytes if plan.lora else 2 * plan.compute_bytes + 4
         parts["gathered weights"] = (plan.shape.outside_blocks + 2 * plan.shape.block) * per_weight
-        if teacher := plan.teacher:  # it runs before the policy, so only the larger of the two counts
-            gathered = (teacher.outside_blocks + 2 * teacher.block) * plan.compute_bytes
+        if plan.teacher:  # it runs before the policy, so only the larger of the two counts
+            gathered = (plan.teacher.outside_blocks + 2 * plan.teacher.block) * plan.compute_bytes
             parts["gathered weights"] = max(parts["gathered weights"], gathered)
     elif plan.stored_bytes != plan.compute_bytes:
         parts["weights in bfloat16"] = plan.shape.linear * plan.compute_bytes
@@ -100,16 +100,17 @@ def while_sampling(plan: Plan) -> dict[str, float]:
 
 
 def vllm_needs(plan: Plan) -> float:
-    """The least that an engine's share must hold: the whole model, and the cache of one sequence."""
+    """Return the least that an engine's share must hold: the whole model, and the cache of one sequence."""
     size = 2 if plan.nf4 else plan.compute_bytes
     tokens = plan.prompt_tokens + max(rollouts.max_new_tokens for rollouts in plan.rollouts)
     return _model_bytes(plan, size) + tokens * plan.shape.cache_per_token * size
 
 
 def _held(plan: Plan) -> dict[str, float]:
-    """What stays on the device all through the run."""
+    """Return what stays on the device all through the run."""
     model = _model_bytes(plan, plan.stored_bytes)
-    parts = {"weights": (model + 4 * plan.shape.adapter * plan.lora) / plan.shards}
+    adapter = 4 * plan.shape.adapter if plan.lora else 0
+    parts = {"weights": (model + adapter) / plan.shards}
     if plan.training:
         trained = _trained_bytes(plan)
         states = {"none": 0, "momentum": trained, "adam": 2 * trained, "8bit": 2 * _trained_weights(plan)}
@@ -128,16 +129,19 @@ def _held(plan: Plan) -> dict[str, float]:
 def _sampler(plan: Plan) -> dict[str, float]:
     if not plan.batch_size:
         return {"vLLM": (plan.gpu_memory_utilization or 0) * plan.capacity}
-    copies = plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes  # gathered, or cast by autocast
-    unpacked = plan.shape.linear * plan.compute_bytes * (plan.nf4 and not plan.on_gpus)  # a CPU unpacks NF4 to decode
+    weights = 0.0
+    if plan.strategy == "fsdp" or plan.stored_bytes != plan.compute_bytes:  # gathered, or cast by autocast
+        weights += _model_bytes(plan, plan.compute_bytes)
+    if plan.nf4 and not plan.on_gpus:  # a CPU unpacks NF4 to decode
+        weights += plan.shape.linear * plan.compute_bytes
     return {
-        "whole weights to sample with": _model_bytes(plan, plan.compute_bytes) * copies + unpacked,
+        "whole weights to sample with": weights,
         "the sampler's cache": max(_cache_bytes(plan, rollouts, plan.batch_size) for rollouts in plan.rollouts),
     }
 
 
 def _model_bytes(plan: Plan, size: int) -> float:
-    packed = plan.shape.linear * plan.nf4
+    packed = plan.shape.linear if plan.nf4 else 0
     return packed * NF4_BYTES + (plan.shape.weights - packed) * size
 
 

@@ -72,7 +72,7 @@ def _round_to_nf4(model: Any, source: ModelSource, dtype: torch.dtype) -> str:
 
 @contextmanager
 def _writing(folder: Path, source: ModelSource) -> Iterator[Path]:
-    """The folder appears, with the tokenizer, only once it is whole."""
+    """Yield a folder to fill. It gets the tokenizer, and takes the name `folder` only once it is whole."""
     remove(partial_path(folder))
     yield partial_path(folder)
     load_processor(source).save_pretrained(partial_path(folder))

@@ -78,6 +78,7 @@ def _counted_shape(source: ModelSource) -> ModelShape:
     linear = [m for m in model.modules() if (type(m) is nn.Linear or isinstance(m, Conv1D)) and m is not head]
     layers = list(config.per_layer_config)  # where they differ, as Gemma 4's do, the whole configuration will not say
     width = model.get_input_embeddings().weight.size(-1)
+    mlp_width = getattr(layers[0], "intermediate_size", None)
     return ModelShape(
         weights=_count(model.parameters()),
         frozen_vision=_count(vision_weights(model)) if source.sees_images and source.freeze_vision else 0,
@@ -87,7 +88,7 @@ def _counted_shape(source: ModelSource) -> ModelShape:
         outside_blocks=_count(model.parameters()) - sum(blocks),
         layers=len(blocks),
         width=width,
-        mlp_width=size if isinstance(size := getattr(layers[0], "intermediate_size", None), int) else 4 * width,
+        mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * width,
         caches=_caches(config, layers, width),
         state=sum(_state(module) for module in model.modules() if hasattr(module, "A_log")),
         **_adapter_counts(model, source),  # last, as it puts the adapter into the model
@@ -124,17 +125,19 @@ def _adapter_counts(model: Any, source: ModelSource) -> dict[str, int]:
 def _caches(config: Any, layers: list[Any], width: int) -> dict[int | None, int]:
     kinds = getattr(config, "layer_types", None)
     sizes = Counter[int | None]()
-    for number, layer in enumerate(layers[: len(layers) - (getattr(config, "num_kv_shared_layers", None) or 0)]):
+    sharing = getattr(config, "num_kv_shared_layers", None) or 0  # the last layers reuse earlier ones' keys
+    for number, layer in enumerate(layers[: len(layers) - sharing]):
         kind = kinds[number] if kinds else "sliding_attention"
         heads = getattr(layer, "num_attention_heads", None)
         if heads and kind in ATTENTION_TYPES:
             window = getattr(layer, _WINDOWS[kind], None) if kind in _WINDOWS else None
             key_heads = getattr(layer, "num_key_value_heads", None) or heads
-            sizes[window or None] += 2 * key_heads * (getattr(layer, "head_dim", None) or width // heads)
+            head_width = getattr(layer, "head_dim", None) or width // heads
+            sizes[window or None] += 2 * key_heads * head_width
     return dict(sizes)
 
 
 def _state(mixer: Any) -> int:
-    """Gated DeltaNet and Mamba both keep a vector for each of their output's features."""
+    """Count a recurrent layer's state. Gated DeltaNet and Mamba both keep a vector for each output feature."""
     depth = getattr(mixer, "head_k_dim", None) or getattr(mixer, "ssm_state_size", 0)
     return depth * getattr(getattr(mixer, "out_proj", None), "in_features", 0)

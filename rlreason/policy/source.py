@@ -61,7 +61,7 @@ class ModelSource:
         return replace(cls(**stored), lora=lora, targets_by_name=stored.get("targets_by_name", True))
 
     def to_dict(self) -> dict[str, Any]:
-        """With a local folder as an absolute path, so that a checkpoint can be used from any working folder."""
+        """Return the settings for a checkpoint. A local folder becomes an absolute path, to be found from anywhere."""
         stored = asdict(self) | {"name": _absolute(self.name)}
         if self.targets_by_name:
             del stored["targets_by_name"]
@@ -69,12 +69,14 @@ class ModelSource:
 
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:
-        """Empty unless `name` is an adapter."""
+        """The content of `adapter_config.json`, which is empty unless `name` is an adapter."""
         try:
             file = find_adapter_config_file(self.name, revision=self.revision)
         except OSError as error:
             raise _not_found(self.name, self.revision, error) from error
-        return {} if file is None or Path(self.name, CONFIG_NAME).exists() else json.loads(Path(file).read_text())
+        if file is None or Path(self.name, CONFIG_NAME).exists():
+            return {}
+        return json.loads(Path(file).read_text())
 
     @cached_property
     def base_name(self) -> str:
@@ -86,7 +88,7 @@ class ModelSource:
         return self.adapter_settings.get("revision") if self.is_adapter else self.revision
 
     def base_folder(self) -> str:
-        """Where that model's files are, once it has been loaded. A program that is given this needs no hub."""
+        """Return the folder of the base model, once it has been loaded. A program that is given this needs no hub."""
         config = cached_file(self.base_name, CONFIG_NAME, revision=self.base_revision, local_files_only=True)
         return str(Path(str(config)).parent)
 
@@ -153,7 +155,8 @@ class ModelSource:
             import_extra("peft", "lora")
         if self.is_adapter:
             self._check_lora_fits_adapter()
-            if (note := Path(self.name, ADAPTER_NOTE)).exists():
+            note = Path(self.name, ADAPTER_NOTE)
+            if note.exists():
                 self.quantization = self.quantization or json.loads(note.read_text())["quantization"]
         if self.quantization:
             import_bitsandbytes()

@@ -37,7 +37,7 @@ class HubRepository:
     def prepare(self) -> None:
         """Make the repository, and learn before any long work whether a push will be allowed."""
         require(get_token(), f"Pushing to {self.name} needs a token. Run `hf auth login`, or set HF_TOKEN.")
-        with _told(
+        with _hub_errors(
             f"Cannot push to {self.name}", "Check the owner's name, your token's right to write, and the network."
         ):
             hub = HfApi()
@@ -50,8 +50,10 @@ class HubRepository:
         )
 
     def push(self, folder: Path, step: int) -> str:
-        """Returns the repository's address."""
-        with _told(f"{folder} is whole, but pushing it failed", f"Try again with: hf upload {self.name} {folder}"):
+        """Upload the folder, and return the repository's address."""
+        with _hub_errors(
+            f"{folder} is whole, but pushing it failed", f"Try again with: hf upload {self.name} {folder}"
+        ):
             _forget_local_base(folder / "README.md")
             hub = HfApi()
             message = f"Step {step} of training with rlreason"
@@ -62,15 +64,19 @@ class HubRepository:
 
 
 def _forget_local_base(file: Path) -> None:
-    """peft's model card names the base model, and the hub refuses a card in which that is a folder."""
-    if file.is_file() and Path(base := (card := ModelCard.load(file)).data.get("base_model") or "/").is_dir():
+    """Take a local base model out of peft's model card, because the hub refuses a card that names a folder."""
+    if not file.is_file():
+        return
+    card = ModelCard.load(file)
+    base = card.data.get("base_model") or "/"
+    if Path(base).is_dir():
         card.data["base_model"] = None
         card.data["tags"] = [tag for tag in card.data.get("tags") or [] if tag != f"base_model:adapter:{base}"]
         card.save(file)
 
 
 @contextmanager
-def _told(what: str, advice: str) -> Iterator[None]:
+def _hub_errors(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client, its HTTP library and its storage layer each have their own kinds

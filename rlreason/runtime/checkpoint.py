@@ -5,6 +5,7 @@ one file or, from FSDP, a folder of such files, in which `rank-N.pt` holds rank 
 optimiser state. Any checkpoint can be read by any number of ranks.
 """
 
+import math
 import os
 import re
 import shutil
@@ -32,7 +33,7 @@ Checkpoint = dict[str, Any]
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through a copy in memory and a file in the system's temporary folder."""
+    """Writes beside the target, and then renames. Lightning's own makes a copy in memory and a temporary file."""
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
         write_file(checkpoint, partial_path(Path(path)))
@@ -43,7 +44,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 def read_checkpoint(path: Path, rank: int = 0, ranks: int = 1, weights_alone: bool = False) -> Checkpoint:
-    """The checkpoint with the rows that FSDP would give to `rank` of `ranks`; by default, whole.
+    """Read the checkpoint with the rows that FSDP would give to `rank` of `ranks`; by default, whole.
 
     The ranks also share out the files whose checksums are to be verified, so if one refuses it, all must.
     """
@@ -62,24 +63,24 @@ def read_checkpoint(path: Path, rank: int = 0, ranks: int = 1, weights_alone: bo
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """Quick for any size, as no tensor is read."""
+    """Return the header, with the step and whether a run can go on from it. No tensor is read, so this is quick."""
     checkpoint = _read_file(path, 0)
     return checkpoint[HEADER] | {"step": checkpoint["global_step"], "resumable": "optimizer_states" in checkpoint}
 
 
 def own_checkpoints(folder: Path) -> list[Path]:
-    """Those that are named as `Checkpoints` names them, oldest first. A user's may be called `step=7.ckpt`."""
+    """Return those that are named as `Checkpoints` names them, oldest first. A user's may be called `step=7.ckpt`."""
     return sorted(path for path in folder.glob("step=*.ckpt") if re.fullmatch(r"step=\d{6,}", path.stem))
 
 
 def newest_checkpoint(*folders: Path) -> Path | None:
-    """The readable one with the most steps, if possible of those that a run can go on from.
+    """Return the readable checkpoint with the most steps, if possible of those that a run can go on from.
 
     Of our own, only the linked one counts: later ones were abandoned.
     """
     paths = {path for folder in folders for path in folder.glob("*.ckpt") if path.exists()}
     linked = {path.parent for path in paths if path.name == "last.ckpt" and path.is_symlink()}
-    steps = {}
+    steps: dict[Path, tuple[bool, int]] = {}
     failure = None
     for path in sorted(paths.difference(*map(own_checkpoints, linked))):
         try:
@@ -97,20 +98,22 @@ def newest_checkpoint(*folders: Path) -> Path | None:
 
 
 def find_checkpoint(path: Path) -> Path:
-    """The checkpoint itself, or the newest of a run folder."""
+    """Return the checkpoint itself, or the newest of a run folder."""
     return (path.is_dir() and newest_checkpoint(path, path / "checkpoints")) or path
 
 
 def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: bool) -> None:
     """Compare a checkpoint's header with the one that this run would write."""
     for setting in ("quantization", "lora"):
-        theirs, ours = (_in_effect(header["source"][setting]) for header in (stored, live))
+        theirs = _in_effect(stored["source"][setting])
+        ours = _in_effect(live["source"][setting])
         require(theirs == ours, f"The checkpoint has model.{setting} {theirs}, and this run {ours}. Set the same.")
-    revision = f", and {revision} as model.revision" if (revision := stored["source"].get("revision")) else ""
+    revision = stored["source"].get("revision")
+    with_revision = f", and {revision} as model.revision" if revision else ""
     require(
         stored["fingerprint"] == live["fingerprint"],
         f"The checkpoint was trained from another model, '{stored['source']['name']}'. "
-        f"Set that as model.name{revision}.",
+        f"Set that as model.name{with_revision}.",
     )
     if stored["source"].get("chat_template") != live["source"]["chat_template"]:
         warnings.warn("The checkpoint was trained with another model.chat_template than this run has.", stacklevel=1)
@@ -124,17 +127,24 @@ def check_compatible(stored: dict[str, Any], live: dict[str, Any], resuming: boo
 
 
 def _in_effect(setting: Any) -> Any:
-    """An older checkpoint lacks LoRA's switches. Its targets have many spellings, and the weights' names show them."""
+    """Return the part of a setting that must match.
+
+    An older checkpoint lacks LoRA's switches. Its targets have many spellings, and the weights' names show them.
+    """
     if not isinstance(setting, dict):
         return setting
     return {key: value for key, value in setting.items() if value is not False and key != "target_modules"}
 
 
 def weight_shaped(checkpoint: Checkpoint) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where the tensors that FSDP shards are: as (dictionary, key)."""
-    optimizer_states = (state for saved in checkpoint.get("optimizer_states", []) for state in saved["state"].values())
-    for holder in (checkpoint["state_dict"], checkpoint.get(OBJECTIVE, {}).get("weights", {}), *optimizer_states):
-        yield from ((holder, key) for key, value in holder.items() if isinstance(value, Tensor) and value.ndim)
+    """Yield each tensor that FSDP shards, as its dictionary and its key."""
+    holders = [checkpoint["state_dict"], checkpoint.get(OBJECTIVE, {}).get("weights", {})]
+    for optimizer in checkpoint.get("optimizer_states", []):
+        holders += optimizer["state"].values()
+    for holder in holders:
+        for key, value in holder.items():
+            if isinstance(value, Tensor) and value.ndim:
+                yield holder, key
 
 
 def write_file(checkpoint: Checkpoint, file: Path) -> None:
@@ -161,7 +171,7 @@ def publish(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder first loses its name, so that a half-deleted one is never taken for a checkpoint."""
+    """Delete a file or a folder. A folder first loses its name, so that no half-deleted one is ever read."""
     if _is_folder(path):
         doomed = path.with_name(f".{path.name}.removed")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -179,7 +189,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _is_intact(file: Path) -> bool:
-    """torch writes a zip archive, with a checksum for each tensor, but never verifies them."""
+    """Verify the checksums in the zip archive that torch writes. torch itself never does."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
@@ -188,11 +198,13 @@ def _is_intact(file: Path) -> bool:
 
 
 def _alternative(damaged: Path) -> str:
-    own = reversed(own_checkpoints(damaged.parent))
+    """Return a sentence that names the newest older checkpoint that is intact."""
     name = damaged.resolve().name
-    older = (path for path in own if path.name < name or not name.startswith("step="))
-    intact = next((path for path in older if all(map(_is_intact, _files(path)))), None)
-    return f"An older one is intact: go on with --ckpt_path {intact}" if intact else "Choose another."
+    for path in reversed(own_checkpoints(damaged.parent)):
+        is_older = path.name < name or not name.startswith("step=")
+        if is_older and all(map(_is_intact, _files(path))):
+            return f"An older one is intact: go on with --ckpt_path {path}"
+    return "Choose another."
 
 
 def _read_file(path: Path, index: int) -> Checkpoint:
@@ -204,7 +216,8 @@ def _read_file(path: Path, index: int) -> Checkpoint:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         version = checkpoint[HEADER]["format"]
     except Exception as error:  # a damaged pickle can raise almost anything
-        if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+        refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        if refused:
             raise RLReasonError(
                 f"{file} holds a {refused[1]}, which is not safe to load. Either it is not an rlreason checkpoint, or "
                 "a callback of yours stored that: then resume in Python, after torch.serialization.add_safe_globals."
@@ -215,8 +228,8 @@ def _read_file(path: Path, index: int) -> Checkpoint:
 
 
 def _rows(shards: list[Tensor], rank: int, ranks: int) -> Tensor:
-    """A copy of one of `ranks` equal runs of the shards' rows. It reads no other rows from the disk."""
-    count = -(-sum(map(len, shards)) // ranks)
+    """Copy one of `ranks` equal runs of the shards' rows. It reads no other rows from the disk."""
+    count = math.ceil(sum(map(len, shards)) / ranks)
     start = rank * count
     pieces = []
     for shard in shards:

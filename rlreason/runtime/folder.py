@@ -31,18 +31,18 @@ class FolderLog:
     """A logger whose file in the run folder outlives the run."""
 
     def go_on_from(self, step: float) -> None:
-        """What earlier runs logged after `step` is to be dropped, and nothing else."""
+        """Drop what earlier runs logged after `step`, and nothing else, when the log is next written."""
 
 
 def run_folder(setting: str | Path) -> Path:
-    """Absolute, as a user's code may call `os.chdir`."""
+    """Return the folder as an absolute path, as a user's code may call `os.chdir`."""
     require("://" not in str(setting), f"trainer.default_root_dir must be a local or mounted folder, not {setting}.")
     return Path(setting).expanduser().absolute()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases this kind of lock when the process ends, however it ends, and no child inherits it."""
+    """Keep other runs out of the folder. The lock ends with the process, however it ends, and no child inherits it."""
     if folder in _locked:
         yield
         return
@@ -71,7 +71,7 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[IO[Any]]:
-    """A stream of bytes that becomes `file` once it is whole."""
+    """Open a stream of bytes that becomes `file` once it is whole."""
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial_path(file).open("wb") as stream:
@@ -80,18 +80,19 @@ def replacing(file: Path) -> Iterator[IO[Any]]:
 
 
 def unused_path(path: Path) -> Path:
-    """`path`, or if that is taken `path-2`, and so on."""
+    """Return `path`, or if that is taken `path-2`, and so on."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def new_folder(path: Path) -> Path:
-    """Made at an unused path, so that two processes never get the same one."""
+    """Make a folder at an unused path. Two processes never get the same one."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         while True:
+            folder = unused_path(path)
             with suppress(FileExistsError):
-                (folder := unused_path(path)).mkdir()
+                folder.mkdir()
                 return folder
 
 

@@ -13,7 +13,7 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 
 def weight_dtype(precision: str, has_adapter: bool) -> torch.dtype:
-    """Weights that train stay in float32: in bfloat16 most updates at RL's learning rates would round away."""
+    """Return the dtype of the model's own weights. If they train, bfloat16 would round most of RL's updates away."""
     return torch.float32 if precision == "bf16-mixed" and not has_adapter else compute_dtype(precision)
 
 
@@ -41,7 +41,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def deterministic(device: torch.device, strictly: bool = False) -> Iterator[None]:
-    """Inside, CUDA takes the kernels that add in a fixed order. An operator with none warns or, `strictly`, raises."""
+    """Make CUDA take the kernels that add in a fixed order. An operator with none warns or, `strictly`, raises."""
     if device.type != "cuda":
         yield
         return

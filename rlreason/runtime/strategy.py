@@ -39,9 +39,10 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         module: Any = self.lightning_module
-        for unit in module.modules() if module.trainer.interrupted else []:
-            if isinstance(unit, FSDPModule):
-                unit.reshard()  # a pass that failed has left its weights gathered
+        if module.trainer.interrupted:  # a pass that failed has left its weights gathered
+            for unit in module.modules():
+                if isinstance(unit, FSDPModule):
+                    unit.reshard()
         return Strategy.lightning_module_state_dict(self)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -65,7 +66,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Checkpoint:
         path = Path(checkpoint_path)
-        read = {}
+        read: Checkpoint = {}
         gather(lambda: read.update(checkpoints.read_checkpoint(path, self.global_rank, self.world_size)))
         return read
 

@@ -46,7 +46,8 @@ class AutoSampler(Sampler):
         super().start(policy, max_tokens)
         # The two samplers gather weights differently, so ranks that chose differently would hang.
         obstacles = gather(lambda: vllm_obstacle(policy.source, policy.device, policy.compute_dtype))
-        if obstacle := next(filter(None, obstacles), None):
+        obstacle = next(filter(None, obstacles), None)
+        if obstacle:
             logger.info(f"Sampling with the built-in sampler, because {obstacle}.")
         else:
             logger.info("Sampling with vLLM, because the run is on a GPU, and vLLM is installed and supports it.")
@@ -69,14 +70,14 @@ class AutoSampler(Sampler):
 
 
 def expected_sampler(sampler: Sampler, source: ModelSource, device: torch.device, dtype: torch.dtype) -> Sampler:
-    """The one that will do the work. This needs no weights."""
+    """Return the sampler that will do the work. This needs no weights."""
     if not isinstance(sampler, AutoSampler):
         return sampler
     return sampler._builtin if vllm_obstacle(source, device, dtype) else sampler._vllm
 
 
 def vllm_obstacle(source: ModelSource, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why an engine in this process cannot serve the run, in words that follow "because"."""
+    """Return why an engine in this process cannot serve the run, in words that follow "because"."""
     if device.type != "cuda":
         return f"the run is on {device.type}, and vLLM needs a CUDA GPU"
     if source.has_adapter and not source.quantization and dtype == torch.float32:
@@ -107,6 +108,7 @@ def _model_obstacle(source: ModelSource) -> str | None:
     architectures = source.config.architectures or [source.config.model_type]
     if not set(architectures).intersection(ModelRegistry.get_supported_archs()):
         return f"vLLM does not list the architecture {architectures[0]}; to try it anyway, set model.sampler vllm"
-    if source.lora and source.lora.rank > (highest := max(get_args(MaxLoRARanks))):
+    highest = max(get_args(MaxLoRARanks))
+    if source.lora and source.lora.rank > highest:
         return f"vLLM serves no adapter of a rank above {highest}"
     return None

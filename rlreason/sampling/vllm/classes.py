@@ -10,7 +10,7 @@ from torch import nn
 
 @contextmanager
 def classes_kept_usable(model: nn.Module) -> Iterator[None]:
-    """After an engine has started inside this, `model` still runs, and others of its kind can still be loaded."""
+    """Keep `model` able to run, and others of its kind able to load, after an engine has started inside this."""
     constructors: dict[Any, Callable[..., None]] = {type(module): type(module).__init__ for module in model.modules()}
     try:
         yield

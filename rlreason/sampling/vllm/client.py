@@ -33,14 +33,14 @@ class Client:
             except HTTPError as error:
                 said = " ".join(error.read(500).decode(errors="replace").split())
                 fault = f"answered {route} with {error.code} {said}"
-                may_pass = error.code >= 500
+                is_transient = error.code >= 500
             except TimeoutError:
                 fault = f"did not answer {route} within model.sampler.timeout ({self.timeout:g} s)"
-                may_pass = False
+                is_transient = False
             except (OSError, HTTPException) as error:
                 fault = f"is unreachable ({getattr(error, 'reason', error)})"
-                may_pass = True
-            if not may_pass or attempt == self.retries:
+                is_transient = True
+            if not is_transient or attempt == self.retries:
                 break
             warnings.warn(str(self.failure(fault, "Trying again.")), stacklevel=1)  # shown once, for all threads
             sleep(min(2**attempt, 30))

@@ -202,14 +202,14 @@ class VLLMSampler(Sampler):
 
     @contextmanager
     def _torch_defaults(self) -> Iterator[None]:
-        """Lightning's steps run under inference mode, autocast or another default dtype. vLLM expects none of them."""
+        """Undo the inference mode, autocast and default dtype of Lightning's steps. vLLM expects none of them."""
         with torch.inference_mode(False), torch.no_grad(), full_precision(self.policy.device):
             yield
 
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Left behind, a rank in the environment would tell the next Trainer that its processes are launched already."""
+    """Set variables for a while. A rank that is left behind would tell the next Trainer that it is launched already."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

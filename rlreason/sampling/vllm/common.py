@@ -23,7 +23,7 @@ Weights = Iterator[tuple[str, Tensor]]
 
 
 def sync_obstacle(source: ModelSource) -> str | None:
-    """Why no engine can follow this run's weights, in words that follow "because"."""
+    """Return why no engine can follow this run's weights, in words that follow "because"."""
     if source.stored_quantization:
         return f"vLLM would keep the weights in {source.stored_quantization}, and the trainer unpacks them"
     if not source.has_adapter:
@@ -33,7 +33,8 @@ def sync_obstacle(source: ModelSource) -> str | None:
     stored = source.adapter_settings
     if stored.get("use_dora") or (source.lora and source.lora.dora):
         return "vLLM does not serve DoRA"
-    if whole := stored.get("modules_to_save"):
+    whole = stored.get("modules_to_save")
+    if whole:
         return f"vLLM does not serve an adapter that replaces whole layers, as this one does {sorted(whole)[0]}"
     shape = model_shape(source)
     if shape and shape.experts and source.quantization:
@@ -50,7 +51,7 @@ def check_syncable(source: ModelSource) -> None:
 
 
 def sampling_params(policy: Policy, settings: SamplingSettings, request: Request) -> dict[str, Any]:
-    """Arguments of vLLM's `SamplingParams` for one completion. With `n` above 1, it would derive the seeds itself."""
+    """Return vLLM's `SamplingParams` for one completion. With `n` above 1, it would derive the seeds itself."""
     strings = policy.encoder.stop_strings.safe_in_raw_text  # the others are found afterwards
     return {
         "seed": request.seed,
@@ -69,7 +70,7 @@ def sampling_params(policy: Policy, settings: SamplingSettings, request: Request
 
 
 def engine_prompt(policy: Policy, prompt: Prompt) -> tuple[list[int], list[Any]]:
-    """Token ids and images. The engine expands each image's placeholder itself."""
+    """Return the prompt's token ids and images. The engine expands each image's placeholder itself."""
     images = [load().convert("RGB") for load in prompt.images]
     return policy.encoder.tokenize(prompt.text) if images else prompt.token_ids, images
 
@@ -77,6 +78,7 @@ def engine_prompt(policy: Policy, prompt: Prompt) -> tuple[list[int], list[Any]]
 def checked_sample(
     policy: Policy, request: Request, prompt_ids: list[int], token_ids: list[int], logprobs: list[float]
 ) -> Sample:
+    """Turn an engine's answer into a sample, unless the engine misread the prompt or gave up early."""
     expected = [*request.prompt.token_ids, *request.history]
     limit = request.budget
     if prompt_ids != expected:
@@ -84,7 +86,8 @@ def checked_sample(
             f"vLLM read a prompt as other tokens than the trainer ({len(prompt_ids)} against {len(expected)}). "
             "Give vLLM the same image settings, as mm_processor_kwargs, or use the builtin sampler."
         )
-    sample = policy.encoder.cut(Sample(token_ids, logprobs, not token_ids or token_ids[-1] not in policy.stop_ids))
+    truncated = not token_ids or token_ids[-1] not in policy.stop_ids
+    sample = policy.encoder.cut(Sample(token_ids, logprobs, truncated))
     if sample.truncated and len(token_ids) < limit:
         raise SamplerError(
             f"vLLM gave up a completion after {len(token_ids)} of {limit} tokens. See its log, and its max_model_len."
@@ -108,9 +111,10 @@ def send_weights(policy: Policy, send: Callable[[Weights], None], dtype: torch.d
 
 
 def checkpoint_weights(policy: Policy, values: Callable[[Tensor], Tensor]) -> Weights:
-    """Named and laid out as in the model's files, which is what vLLM reads. A reload wants all that they hold.
+    """Yield the weights, named and laid out as in the model's files, which is what vLLM reads.
 
-    So frozen weights go too, and stored buffers such as a router's bias, which are not put through `values`.
+    A reload wants all that those hold. So frozen weights go too, and stored buffers such as a router's bias, which are
+    not put through `values`.
     """
     parameters = dict(policy.model.named_parameters())
     buffers = dict(policy.model.named_buffers())

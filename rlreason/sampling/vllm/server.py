@@ -103,8 +103,9 @@ class VLLMServerSampler(Sampler):
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
         lost = self._lost()
-        for sender in (self._nccl[index] for index in lost if self._nccl):
-            sender.close()
+        if self._nccl:
+            for index in lost:
+                self._nccl[index].close()
         if lost or weights_changed:
             self._sync()
         yield
@@ -124,7 +125,7 @@ class VLLMServerSampler(Sampler):
             pool.shutdown(wait=False, cancel_futures=True)  # waiting for a hung server again would outlast other ranks
 
     def play(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
-        """Each episode goes on as soon as it can, so none waits for another's long turn or slow tool."""
+        """Play the episodes. Each goes on as soon as it can, so none waits for another's long turn or slow tool."""
         draw = self._drawing(requests, settings)
         pool = ThreadPoolExecutor(self.concurrency)
         playing = len(requests)
@@ -135,17 +136,26 @@ class VLLMServerSampler(Sampler):
             assert partner
             pool.submit(draw, request).add_done_callback(lambda turn: ready.put((partner, turn)))
 
+        def replied(partner: Partner, _: object) -> None:
+            ready.put((partner, None))
+
         try:
             for first in requests:
                 ask(first)
             while playing:
                 partner, turn = ready.get()
-                if turn and (reply := partner.hear(turn.result())):
-                    reply.add_done_callback(partial(lambda partner, _: ready.put((partner, None)), partner))
-                elif not turn and (request := partner.next_request()):
-                    ask(request)
+                if turn:
+                    reply = partner.hear(turn.result())
+                    if reply:
+                        reply.add_done_callback(partial(replied, partner))
+                    else:
+                        playing -= 1
                 else:
-                    playing -= 1
+                    request = partner.next_request()
+                    if request:
+                        ask(request)
+                    else:
+                        playing -= 1
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -180,7 +190,7 @@ class VLLMServerSampler(Sampler):
             raise client.failure("holds an earlier run's weights, not the adapter's base", "Restart it.")
 
     def _lost(self) -> list[int]:
-        """The servers that do not hold the weights that were last sent. All ranks call this."""
+        """Return the servers that do not hold the weights that were last sent. All ranks call this."""
 
         def find() -> list[int]:
             return [index for index, held in enumerate(self._on_all(_served_version)) if held != self._version]
@@ -200,12 +210,17 @@ class VLLMServerSampler(Sampler):
 
     def _send_by_folder(self, weights: Weights) -> None:
         folder = self._write(weights)
-        adapter = "/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
-        whole = "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
-        self._on_all(lambda client: client.call(*adapter if self.policy.adapter else whole))
+        body: dict[str, Any]
+        if self.policy.adapter:
+            route = "/v1/load_lora_adapter"
+            body = {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
+        else:
+            route = "/collective_rpc"
+            body = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        self._on_all(lambda client: client.call(route, body))
 
     def _write(self, weights: Weights) -> str:
-        """Under a new name each time, so that no cache of a network file system can serve the old files."""
+        """Write the weights to a new folder, so that no cache of a network file system can serve the old files."""
         assert self.shared_folder
         try:
             if self._folder:
@@ -227,7 +242,7 @@ class VLLMServerSampler(Sampler):
         return str(folder)
 
     def _drawing(self, requests: Sequence[Request], settings: SamplingSettings) -> Callable[[Request], Sample]:
-        """For these requests and their episodes' later turns, from any thread."""
+        """Return a function that draws these requests, and their episodes' later turns, from any thread."""
         # In runs, so that a group and an episode stay with the server that has their beginning in its cache.
         share = len(requests)
         first = rank() * len(requests)
