@@ -16,7 +16,7 @@ from rlreason.runtime.folder import partial_path, replacing
 
 
 class BestWeights:
-    """`checkpoints/best/`. All ranks make the same calls.
+    """Keeps the best weights in `checkpoints/best/`. All ranks make the same calls.
 
     It also holds each earlier best that a checkpoint still needs: a run that resumes from step 50 must find the best
     up to step 50, though step 60 was better before the run was killed.
@@ -36,7 +36,7 @@ class BestWeights:
         return self._folder / f"step={step:06d}.ckpt"
 
     def go_on_from(self, step: int, resumed: Path | None) -> None:
-        """A checkpoint from another run folder brings along the best that lies beside it."""
+        """Read the scores up to `step`. A checkpoint from another run folder brings along the best beside it."""
         beside = resumed and resumed.resolve().parent / "best"
         source = beside if beside and (beside / "scores.json").is_file() else self._folder
         self.scores = gather(lambda: self._read(source, step))[0]
@@ -45,6 +45,7 @@ class BestWeights:
             on_rank_zero(lambda: self._copy_from(source))
 
     def consider(self, trainer: Trainer, score: float) -> None:
+        """Save the present weights if their score is the best so far."""
         to_beat = self._sign * self.scores[self.step] if self.step else -math.inf
         if self._sign * score > to_beat and trainer.global_step != self.step:
             gather(lambda: write_checkpoint(trainer, self.path(trainer.global_step), weights_only=True))
@@ -64,7 +65,7 @@ class BestWeights:
         kept = {step: score for step, score in self.scores.items() if step in wanted}
         with replacing(self._folder / "scores.json") as stream:
             stream.write(json.dumps({self._goal: kept}).encode())
-        for path in {*self._folder.glob("*step=*.ckpt*")} - {*map(self.path, kept)}:
+        for path in set(self._folder.glob("*step=*.ckpt*")) - set(map(self.path, kept)):
             remove(path)
 
     def _read(self, folder: Path, last_step: int) -> dict[int, float]:
@@ -82,5 +83,8 @@ class BestWeights:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 remove(partial_path(path))
                 theirs = source / path.name
-                (shutil.copytree if theirs.is_dir() else shutil.copyfile)(theirs, partial_path(path))
+                if theirs.is_dir():
+                    shutil.copytree(theirs, partial_path(path))
+                else:
+                    shutil.copyfile(theirs, partial_path(path))
                 publish(path)

@@ -78,5 +78,5 @@ class BNPO(AdvantageCallback):
 
 
 def _key(rewards: Rewards) -> str:
-    """Inside `Decomposed`, each reward has a fit of its own."""
+    """Return the name of the rewards' pooled fit. Inside `Decomposed`, each reward has a fit of its own."""
     return "+".join(rewards.names)

@@ -41,7 +41,9 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         self._folder = Path(trainer.default_root_dir, "checkpoints")
         self._saved_step: int | None = None
         others = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c is not self]
-        self._leaders = [c for c in others if c._every_n_train_steps and not c.monitor and not c.save_weights_only]
+        self._leaders = [  # those whose interval wins
+            other for other in others if other._every_n_train_steps and not (other.monitor or other.save_weights_only)
+        ]
         self._prunes = not any("{step:06" in (other.filename or "") for other in others)  # theirs look like ours
         self._links_last = not any(other.save_last for other in others)
 
@@ -55,11 +57,12 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         )
         self._saved_step = trainer.global_step
         self._mark_boundary(trainer)
-        if resumed := trainer.ckpt_path:
-            on_rank_zero(lambda: self._branch_from(Path(resumed).resolve(), trainer.global_step))
+        if trainer.ckpt_path:
+            resumed = Path(trainer.ckpt_path).resolve()
+            on_rank_zero(lambda: self._branch_from(resumed, trainer.global_step))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        """A save by the callback whose interval wins counts as one of ours."""
+        """Count a save by the callback whose interval wins as one of ours."""
         for other in self._leaders:
             if other._last_global_step_saved == trainer.global_step != self._saved_step:
                 self._saved_step = trainer.global_step
@@ -75,12 +78,12 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         self._save(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """After `model/` is written, so that a failed upload cannot cost it."""
+        """Offer the last checkpoint to the loggers after `model/` is written, which a failed upload must not cost."""
         if stage == "fit" and self.last_model_path == str(self._path(trainer.global_step)):
             self._offer(trainer, run_has_ended=True)
 
     def on_stop(self, trainer: Trainer) -> bool:
-        """A resumed run repeats an unfinished step, so the estimator must not have learnt from it already."""
+        """Save the last whole step. A resumed run repeats an unfinished one, so the estimator must forget that."""
         if self._saved_step is None:
             return False
         self.on_train_batch_start(trainer)
@@ -94,66 +97,74 @@ class Checkpoints(ModelCheckpoint, FolderWriter):
         return {}
 
     def _mark_boundary(self, trainer: Any) -> None:
-        """Lightning calls checkpoint callbacks last, so the estimator has seen all of this step."""
+        """Note the estimator's state. Lightning calls checkpoint callbacks last, so it has seen all of this step."""
         self._boundary = trainer.global_step, snapshot(trainer.lightning_module.advantage)
 
     def _save(self, trainer: Trainer) -> None:
-        if self._saved_step not in (None, trainer.global_step):
-            previous = self._path(self._saved_step)
-            path = self._path(trainer.global_step)
-            self._saved_step = None  # so that a save that fails is not tried again
-            on_rank_zero(lambda: self._set_aside([each for each in own_checkpoints(self._folder) if each > previous]))
-            gather(lambda: write_checkpoint(trainer, path))
-            self.last_model_path = str(path)
-            on_rank_zero(lambda: self._tidy(path))
-            self._saved_step = trainer.global_step
-            on_rank_zero(lambda: self._offer(trainer, run_has_ended=False))
+        if self._saved_step in (None, trainer.global_step):
+            return
+        previous = self._path(self._saved_step)
+        path = self._path(trainer.global_step)
+        self._saved_step = None  # so that a save that fails is not tried again
+        on_rank_zero(lambda: self._set_aside([each for each in own_checkpoints(self._folder) if each > previous]))
+        gather(lambda: write_checkpoint(trainer, path))
+        self.last_model_path = str(path)
+        on_rank_zero(lambda: self._tidy(path))
+        self._saved_step = trainer.global_step
+        on_rank_zero(lambda: self._offer(trainer, run_has_ended=False))
 
     def _offer(self, trainer: Trainer, run_has_ended: bool) -> None:
-        for logger in trainer.loggers if trainer.is_global_zero else []:
-            log_checkpoint(logger, self, trainer.global_step, run_has_ended)
+        """Let each logger upload the newest checkpoint."""
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                log_checkpoint(logger, self, trainer.global_step, run_has_ended)
 
     def _path(self, step: int | None) -> Path:
         return self._folder / f"step={step:06d}.ckpt"
 
     def _branch_from(self, resumed: Path, step: int) -> None:
-        """From here on `last` must not mean a later checkpoint. The link hides our own until the next save."""
+        """Make `last` mean `resumed`, and no later checkpoint. The link hides our own until the next save."""
         last = self._folder / "last.ckpt"
-        self._set_aside([last] if not last.is_symlink() and _is_later(last, step) else [])
+        if not last.is_symlink() and _is_later(last, step):
+            self._set_aside([last])
         self._link_last(resumed)
         hidden = own_checkpoints(self._folder) if self._links_last and not self._leaders else []
         self._set_aside([path for path in self._folder.glob("*.ckpt") if path not in hidden and _is_later(path, step)])
 
     def _set_aside(self, abandoned: list[Path]) -> None:
-        """So that they are neither overwritten nor pruned."""
-        if abandoned:
-            with writing(aside := new_folder(self._folder / "abandoned")):
-                for path in abandoned:
-                    path.rename(aside / path.name)
-            warnings.warn(f"The run went back to an earlier step. Its later checkpoints are in {aside}.", stacklevel=1)
+        """Move checkpoints to where they are neither overwritten nor pruned."""
+        if not abandoned:
+            return
+        aside = new_folder(self._folder / "abandoned")
+        with writing(aside):
+            for path in abandoned:
+                path.rename(aside / path.name)
+        warnings.warn(f"The run went back to an earlier step. Its later checkpoints are in {aside}.", stacklevel=1)
 
     def _link_last(self, target: Path) -> None:
         link = self._folder.resolve() / "last.ckpt"
-        if self._links_last and link.resolve() != target:
-            with writing(link):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                remove(partial_path(link))
-                try:
-                    partial_path(link).symlink_to(os.path.relpath(target, link.parent))
-                    publish(link)
-                except OSError as error:
-                    if full_disk(error) or link.is_symlink():
-                        raise
-                    self._links_last = False  # a mounted bucket or drive may have no links
-                    warnings.warn(f"{link} cannot be made ({error.strerror}). Use --ckpt_path last.", stacklevel=1)
+        if not self._links_last or link.resolve() == target:
+            return
+        with writing(link):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            remove(partial_path(link))
+            try:
+                partial_path(link).symlink_to(os.path.relpath(target, link.parent))
+                publish(link)
+            except OSError as error:
+                if full_disk(error) or link.is_symlink():
+                    raise
+                self._links_last = False  # a mounted bucket or drive may have no links
+                warnings.warn(f"{link} cannot be made ({error.strerror}). Use --ckpt_path last.", stacklevel=1)
 
     def _tidy(self, newest: Path) -> None:
         requeued_from = filter(Path.is_symlink, self._folder.parent.glob("hpc_ckpt_*.ckpt"))
         for leftover in [*self._folder.glob(".*.ckpt.*"), *requeued_from]:
             remove(leftover)
         self._link_last(newest.resolve())
-        for path in own_checkpoints(self._folder)[: -self.keep] if self.keep and self._prunes else []:
-            remove(path)
+        if self.keep and self._prunes:
+            for path in own_checkpoints(self._folder)[: -self.keep]:
+                remove(path)
 
 
 def _is_later(checkpoint: Path, step: int) -> bool:

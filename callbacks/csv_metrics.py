@@ -44,22 +44,28 @@ class CSVMetrics(Logger, FolderLog):
         return ""
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing, as they are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = step or 0
         row = {"step": step} | {name: float(value) for name, value in metrics.items() if name not in ("step", "epoch")}
-        fits = self._open_rows and step >= min(self._open_rows) and row.keys() <= set(self._columns)
-        if fits and self._file.exists() and self._file.stat().st_size == self._size:
+        if self._fits_at_end(row, step):
             self._write_end(_merged(self._open_rows, row))
         else:
             last_step = max([self._kept_until, *self._open_rows])
-            self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
+            kept = {number: old for number, old in self._read().items() if number <= last_step}
+            self._write_all(_merged(kept, row))
 
     def go_on_from(self, step: float) -> None:
         self._open_rows = {}
         self._kept_until = step
+
+    def _fits_at_end(self, row: Row, step: int) -> bool:
+        """Return whether the row changes only the file's last rows, and the file is as we left it."""
+        if not self._open_rows or step < min(self._open_rows) or not row.keys() <= set(self._columns):
+            return False
+        return self._file.exists() and self._file.stat().st_size == self._size
 
     def _write_end(self, rows: dict[int, Row]) -> None:
         before = self._text(self._open_rows.values())
@@ -91,7 +97,8 @@ class CSVMetrics(Logger, FolderLog):
         self._size = size
 
     def _text(self, rows: Iterable[Row]) -> bytes:
-        csv.DictWriter(text := io.StringIO(), self._columns).writerows(rows)
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns).writerows(rows)
         return text.getvalue().encode()
 
     def _read(self) -> dict[int, Row]:
@@ -102,7 +109,10 @@ class CSVMetrics(Logger, FolderLog):
 
 
 def _merged(rows: dict[int, Row], row: Row) -> dict[int, Row]:
-    return dict(sorted((rows | {row["step"]: rows.get(row["step"], {}) | row}).items()))
+    """Return the rows in the order of their steps, with `row` added to that of its step."""
+    step = row["step"]
+    merged = rows | {step: rows.get(step, {}) | row}
+    return dict(sorted(merged.items()))
 
 
 def _parsed(header: str, line: str) -> Row:

@@ -14,7 +14,7 @@ from rlreason.callbacks.sample_log import append_lines, completion_records
 from rlreason.callbacks.training_metrics import log_metrics
 from rlreason.errors import printable
 from rlreason.metrics import Estimate, MeanOverProblems, best_of_k, episode_means, logged_means, majority_vote
-from rlreason.problem import Completion
+from rlreason.problem import Completion, Problem
 from rlreason.rewards import Reward
 from rlreason.rollout import Group, Sample
 from rlreason.runtime.folder import new_folder
@@ -50,23 +50,12 @@ class Evaluation(Callback):
         rewards = pl_module.scorer.rewards
         metrics = self._metrics.setdefault(batch.set_name, {})
         for index, group in enumerate(outputs["groups"], start=batch.start):
-            checker = group.problem.checker
-            labels = (checker.category, checker.task) if checker else ("", "")
-            stratum = [self._strata.setdefault(label, len(self._strata)) for label in labels]
             answers, correct = self._marks(group, pl_module, batch.set_name)
-            for name, value in self._problem_scores(group, rewards, answers, correct):
-                is_of_tasks = name.startswith(("quality", "best_quality", "success_rate"))
-                by_source = group.problem.source and not (is_of_tasks and "/" in name)
-                for key in [name, f"source/{group.problem.source}/{name}"] if by_source else [name]:
-                    if key not in metrics:  # every rank sees every problem once, so there is nothing to synchronise
-                        metrics[key] = MeanOverProblems(not name.startswith(_NOT_SHARES), sync_on_compute=False)
-                    metrics[key].update(value, *(stratum if is_of_tasks else ()))
+            self._add(metrics, group.problem, self._problem_scores(group, rewards, answers, correct))
             if self._folder:
                 records = completion_records(group, [reward.name for reward in rewards])
-                append_lines(
-                    self._folder / "completions.jsonl",
-                    [{"set": batch.set_name, "problem": index, **r} for r in records],
-                )
+                lines = [{"set": batch.set_name, "problem": index, **record} for record in records]
+                append_lines(self._folder / "completions.jsonl", lines)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.results = {
@@ -106,15 +95,30 @@ class Evaluation(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first = state_dict
 
+    def _add(self, metrics: dict[str, MeanOverProblems], problem: Problem, scores: Iterator[tuple[str, float]]) -> None:
+        """Add one problem's scores to its set's means, and to those of its source."""
+        labels = (problem.checker.category, problem.checker.task) if problem.checker else ("", "")
+        stratum = [self._strata.setdefault(label, len(self._strata)) for label in labels]
+        for name, value in scores:
+            is_of_tasks = name.startswith(("quality", "best_quality", "success_rate"))
+            keys = [name]
+            if problem.source and not (is_of_tasks and "/" in name):
+                keys.append(f"source/{problem.source}/{name}")
+            for key in keys:
+                if key not in metrics:  # every rank sees every problem once, so there is nothing to synchronise
+                    metrics[key] = MeanOverProblems(not name.startswith(_NOT_SHARES), sync_on_compute=False)
+                metrics[key].update(value, *(stratum if is_of_tasks else ()))
+
     def _marks(self, group: Group, pl_module: Any, set_name: str) -> tuple[list[Any], list[bool] | None]:
-        """Each completion's answer, and whether it is right: by the task, the reward `correct`, or the gold answer."""
+        """Return each completion's answer, and whether it is right: by the task, `correct`, or the gold answer."""
         problem = group.problem
         judgements = group.judgements
         scorer = pl_module.scorer
         answers = [judgement.answer for judgement in judgements]
         if problem.checker:
             return answers, [j.verdict is not None and j.verdict.quality >= 1 for j in judgements]
-        if (index := _index_of_correct(scorer.rewards)) is not None:
+        index = _index_of_correct(scorer.rewards)
+        if index is not None:
             reward = scorer.rewards[index]
             values = [judgement.rewards[index] for judgement in judgements]
             if any(value is not None and value > reward.high for value in values):
@@ -152,22 +156,25 @@ class Evaluation(Callback):
             yield "accuracy", fmean(correct)
             if count > 1:
                 yield f"avg@{count}", fmean(correct)
-                yield from (
-                    (f"pass@{k}", best_of_k(correct, k))
-                    for k in sorted({2**n for n in range(count.bit_length())} | {count})
-                )
+                powers_of_two = {2**n for n in range(count.bit_length())}
+                for k in sorted(powers_of_two | {count}):
+                    yield f"pass@{k}", best_of_k(correct, k)
                 yield f"majority@{count}", majority_vote(answers, correct)
-        if checker := group.problem.checker:
+        checker = group.problem.checker
+        if checker:
             verdicts = [judgement.verdict for judgement in judgements if judgement.verdict]
             qualities = [verdict.quality for verdict in verdicts]
             for scope in ("", f"/category/{checker.category}", f"/task/{checker.task}"):
                 yield f"success_rate{scope}", fmean(verdict.feasible for verdict in verdicts)
                 yield f"quality{scope}", fmean(qualities)
-                yield from [(f"best_quality@{count}{scope}", max(qualities))] if count > 1 else []
+                if count > 1:
+                    yield f"best_quality@{count}{scope}", max(qualities)
             yield "distinct_good", len({v.solution for v in verdicts if v.feasible and v.quality >= self.good_quality})
         yield "distinct_answers", len(set(answers) - {None})
         for index, reward in enumerate(rewards):
-            if values := [value for j in judgements if (value := j.rewards[index]) is not None]:
+            given = [judgement.rewards[index] for judgement in judgements]
+            values = [value for value in given if value is not None]
+            if values:
                 yield f"reward/{reward.name}", fmean(values)
         yield "length", fmean(outline.length for outline in group.outlines)
         yield "truncated", fmean(outline.truncated for outline in group.outlines)
@@ -187,7 +194,8 @@ class Evaluation(Callback):
         (self._folder / "results.json").write_text(json.dumps(results, indent=2))
         width = max(len(key) for scores in self.results.values() for key in scores)
         for name, scores in self.results.items():
-            print(f"\n{f'{name} ({sizes[name]} problems)':{width + 2}}    mean   95% interval")
+            title = f"{name} ({sizes[name]} problems)"
+            print(f"\n{title:{width + 2}}    mean   95% interval")
             for key, (mean, low, high) in scores.items():
                 print(f"  {printable(key):{width}} {mean:7.3f}   {low:.3f} to {high:.3f}")
         print(f"\nThe results and every completion are in {self._folder}")
@@ -198,14 +206,14 @@ def _source_last(metric: str) -> bool:
 
 
 def _last_turn(sample: Sample) -> Sample:
-    """An episode's last stretch of drawn tokens."""
+    """Return an episode's last stretch of drawn tokens."""
     runs = itertools.groupby(zip(sample.drawn or [], sample.token_ids, strict=True), key=lambda pair: pair[0])
     turns = [[token for _, token in run] for is_drawn, run in runs if is_drawn]
     return replace(sample, token_ids=turns[-1], drawn=None, episode=None)
 
 
 def _index_of_correct(rewards: list[Reward]) -> int | None:
-    """The reward of that name, or else the built-in one under another name, or else the built-in `tests`."""
+    """Find the reward named `correct`, or else the built-in one under another name, or else the built-in `tests`."""
     named = [index for index, reward in enumerate(rewards) if reward.name == "correct"]
     named += [index for index, reward in enumerate(rewards) if reward.source == "correct"]
     named += [index for index, reward in enumerate(rewards) if reward.source == "tests" and reward.built_in]

@@ -50,7 +50,8 @@ class FinalModel(FolderWriter):
         self._best_when_saved: int | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._best = self._best_when_saved = None
+        self._best = None
+        self._best_when_saved = None
         self._first_step: int | None = None
         if stage == "fit" and self.monitor:
             validates = getattr(trainer.datamodule, "val_sets", None) and trainer.limit_val_batches
@@ -62,11 +63,13 @@ class FinalModel(FolderWriter):
         self.on_train_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """These folders will be replaced, so they must be this run's own."""
+        """Refuse to replace another run's model, and find the best step so far."""
         root = Path(trainer.default_root_dir).resolve()
         resumed_here = trainer.ckpt_path and Path(trainer.ckpt_path).resolve().is_relative_to(root)
-        for folder in () if resumed_here or self._has_written else (root / "model", root / "adapter"):
-            require(not folder.exists(), f"{folder} would be overwritten. Move it, or choose another default_root_dir.")
+        if not (resumed_here or self._has_written):
+            for folder in (root / "model", root / "adapter"):
+                advice = "Move it, or choose another default_root_dir."
+                require(not folder.exists(), f"{folder} would be overwritten. {advice}")
         self._first_step = trainer.global_step
         if self.monitor and not self._best:
             self._best = BestWeights(root / "checkpoints", self.monitor, self.mode)
@@ -109,7 +112,7 @@ class FinalModel(FolderWriter):
             self._best.tidy()
             step = self._best.step
             best = self._best.path(self._best.step)
-            weights = {}
+            weights: dict[str, torch.Tensor] = {}
             note = f". It is step {step}, which had the best {self.monitor}: {self._best.scores[step]:.4g}"
         else:
             if self._best:

@@ -38,5 +38,7 @@ class GradientNoise(Callback):
         power = squares / self.rollouts
         signal = (total_norm(total) ** 2 - squares) / (self.rollouts * (self.rollouts - 1))
         if power > 0:
-            ratio = {"gradient_noise/ratio": power / signal - 1} if signal > 0 else {}
-            log_metrics(trainer, {"gradient_noise/signal_share": signal / power} | ratio)
+            metrics = {"gradient_noise/signal_share": signal / power}
+            if signal > 0:
+                metrics["gradient_noise/ratio"] = power / signal - 1
+            log_metrics(trainer, metrics)

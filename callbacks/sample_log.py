@@ -32,8 +32,10 @@ class SampleLog(FolderWriter):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         """Drop what an interrupted run wrote after its checkpoint, once no callback can refuse this run any more."""
+        if trainer.global_step != self._first_step or not trainer.is_global_zero:
+            return
         for file in (self._samples, self._means):
-            if trainer.global_step == self._first_step and trainer.is_global_zero and file.is_file():
+            if file.is_file():
                 with replacing(file) as stream:
                     stream.writelines(line for step, line in read_log(file, _with_step) if step <= trainer.global_step)
 
@@ -42,18 +44,17 @@ class SampleLog(FolderWriter):
             return
         rollout = outputs["rollout"]
         step = trainer.global_step
-        records = [
-            {"step": step, "group": index, **record, "advantage": advantage}
-            for index, group in enumerate(rollout.groups[: self.groups])
-            for record, advantage in zip(
-                completion_records(group, rollout.rewards.names), rollout.advantages[index].tolist(), strict=True
-            )
-        ]
+        records = []
+        for index, group in enumerate(rollout.groups[: self.groups]):
+            advantages = rollout.advantages[index].tolist()
+            for record, advantage in zip(completion_records(group, rollout.rewards.names), advantages, strict=True):
+                records.append({"step": step, "group": index, **record, "advantage": advantage})
         append_lines(self._samples, records)
         each = {name: _rescaled_means(rollout.rewards.only(k)) for k, name in enumerate(rollout.rewards.names)}
         append_lines(self._means, [{"step": step, "total": _rescaled_means(rollout.rewards), "rewards": each}])
-        for logger in trainer.loggers if records else []:
-            log_table(logger, "samples", [*map(_table_row, records)], step)
+        if records:
+            for logger in trainer.loggers:
+                log_table(logger, "samples", [_table_row(record) for record in records], step)
 
 
 def _table_row(record: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +62,8 @@ def _table_row(record: dict[str, Any]) -> dict[str, Any]:
     if isinstance(row["prompt"], list):
         row["prompt"] = "\n\n".join(f"{message['role']}: {message.get('content')}" for message in row["prompt"])
     row |= {f"reward/{name}": value for name, value in record["rewards"].items()}
-    if episode := record.get("episode"):
+    episode = record.get("episode")
+    if episode:
         row |= {key: episode[key] for key in ("observation", "turns", "calls")}
         row["errors"] = ", ".join(episode["errors"])
     return row | {f"extra/{name}": value for name, value in record.get("extras", {}).items()}
@@ -86,9 +88,11 @@ def completion_records(group: Group, reward_names: list[str]) -> Iterator[dict[s
             "truncated": sample.truncated,
             "rewards": dict(zip(reward_names, judgement.rewards, strict=True)),
         }
-        if episode := sample.episode:
-            record["episode"] = {"turns": episode.turns, **vars(episode)}
-        yield record | ({"extras": judgement.extras} if judgement.extras else {})
+        if sample.episode:
+            record["episode"] = {"turns": sample.episode.turns, **vars(sample.episode)}
+        if judgement.extras:
+            record["extras"] = judgement.extras
+        yield record
 
 
 def append_lines(file: Path, records: list[dict[str, Any]]) -> None:

@@ -24,14 +24,14 @@ _MLFLOW_TABLES_LISTED = 100  # a tag holds 8,000 characters
 
 
 def spelt_for(logger: Logger, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """MLflow refuses `@` in a name, and Lightning would make `pass4` of `pass@4`."""
+    """Return the values under names that the logger takes. MLflow refuses `@`, which Lightning would just drop."""
     if isinstance(logger, MLFlowLogger):
         return {name.replace("@", "_at_"): value for name, value in values.items()}
     return values
 
 
 def log_settings(logger: Logger, settings: dict[str, Any]) -> None:
-    """`settings` is nested, as in `config.yaml`."""
+    """Log the run's settings, which are nested as in `config.yaml`, without their secrets."""
     settings = _without_secrets(settings)
     flat = dict(_flattened(settings))
     if isinstance(logger, MLFlowLogger):
@@ -41,24 +41,28 @@ def log_settings(logger: Logger, settings: dict[str, Any]) -> None:
     if isinstance(logger, TensorBoardLogger):  # whose `log_hyperparams` writes nothing without a made-up metric
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        logger.experiment.add_text("settings", _html_table(["setting", "value"], [*map(list, flat.items())]))
+        rows = [[name, value] for name, value in flat.items()]
+        logger.experiment.add_text("settings", _html_table(["setting", "value"], rows))
         logger.experiment.file_writer.add_summary(hparams_pb(flat, trial_id=logger.log_dir))
 
 
 def log_table(logger: Logger, name: str, rows: list[dict[str, Any]], step: int) -> None:
-    """Each column holds numbers or else text, so nothing in it is taken for a picture, a link or markup."""
+    """Log rows as a table. Each column holds numbers or else text, so no cell is taken for a picture or markup."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[*row] for row in zip(*(_of_one_type([row.get(key) for row in rows]) for key in columns), strict=True)]
+    by_column = [_of_one_type([row.get(key) for row in rows]) for key in columns]
+    cells = [list(row) for row in zip(*by_column, strict=True)]
     if isinstance(logger, WandbLogger):
         logger.log_table(name, columns, cells, step=step)
     elif isinstance(logger, MLFlowLogger):
         _log_mlflow_table(logger, name, {"columns": columns, "data": cells}, step)
-    elif add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
-        add_text(name, _html_table(columns, cells), step)
+    else:
+        experiment: Any = getattr(logger, "experiment", None)
+        if hasattr(experiment, "add_text"):
+            experiment.add_text(name, _html_table(columns, cells), step)
 
 
 def log_checkpoint(logger: Logger, callback: ModelCheckpoint, step: int, run_has_ended: bool) -> None:
-    """Called after each save, and once more when the run ends.
+    """Upload the newest checkpoint if the logger wants it. Call this after each save, and when the run ends.
 
     Lightning's own uploading passes over FSDP's folders, and for MLflow it heeds only one checkpoint callback.
     """
@@ -100,7 +104,7 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _log_mlflow_settings(logger: MLFlowLogger, flat: dict[str, Any]) -> None:
-    """A parameter cannot change, so what a resumed run changes becomes a tag."""
+    """Log settings as parameters. Those cannot change, so what a resumed run changes becomes a tag."""
     from mlflow.entities import Param, RunTag
 
     texts = {re.sub(r"[^\w/. -]", "_", name): str(value) for name, value in spelt_for(logger, flat).items()}
@@ -112,7 +116,10 @@ def _log_mlflow_settings(logger: MLFlowLogger, flat: dict[str, Any]) -> None:
 
 
 def _log_mlflow_table(logger: MLFlowLogger, name: str, table: dict[str, Any], step: int) -> None:
-    """MLflow's `log_table` either uploads all earlier steps again, or lists so many files that its tag overflows."""
+    """Log a step's table as a file, and list the newest ones in the run's tag.
+
+    MLflow's `log_table` either uploads all earlier steps again, or lists so many files that its tag overflows.
+    """
     client = logger.experiment
     entry = {"path": f"{name}/step={step:06d}.json", "type": "table"}
     client.log_dict(logger.run_id, table, entry["path"])
@@ -135,7 +142,7 @@ def _text(value: Any) -> str:
 
 
 def _html_table(columns: list[str], cells: list[list[Any]]) -> str:
-    """TensorBoard reads Markdown, which leaves a block of HTML alone if it has no line break."""
+    """Return a table as one line of HTML. TensorBoard reads Markdown, which leaves such a line alone."""
 
     def line(values: list[Any], tag: str) -> str:
         texts = ("" if value is None else html.escape(str(value)) for value in values)

@@ -17,7 +17,7 @@ class TrainingMetrics(Callback):
 
 
 def log_metrics(trainer: Trainer, metrics: dict[str, float]) -> None:
-    """At once, unlike `self.log`, so that no checkpoint is ever ahead of the logs."""
+    """Log at once, unlike `self.log`, so that no checkpoint is ever ahead of the logs."""
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
     for logger in trainer.loggers:
         logger.log_metrics(dict(spelt_for(logger, metrics)), step=trainer.global_step)
@@ -49,7 +49,7 @@ def rollout_metrics(rollout: Rollout) -> dict[str, float]:
 
 
 def _source_metrics(rollout: Rollout) -> dict[str, float]:
-    """For each data set of a mix that has a prompt in this step."""
+    """Return the metrics of each data set of a mix that has a prompt in this step."""
     rewards = rollout.rewards
     sources = [group.problem.source for group in rollout.groups]
     metrics = {}

@@ -29,7 +29,8 @@ class Watchdog(Callback):
         signs = []
         for name, values in zip(rollout.rewards.names, rollout.rewards.values.unbind(dim=-1), strict=True):
             seen = self._values.setdefault(name, set())
-            seen.update(values[~values.isnan()].unique()[:2].tolist() if len(seen) < 2 else [])
+            if len(seen) < 2:
+                seen.update(values[~values.isnan()].unique()[:2].tolist())
             if len(seen) < 2:
                 signs.append(
                     f"The reward '{name}' never varies (always {next(iter(seen), None)}), so it teaches nothing. "

@@ -27,7 +27,7 @@ def named_stop_ids(tokenizer: Any, stop_tokens: Sequence[str]) -> set[int]:
 
 
 def turn_end_ids(tokenizer: Any, after_last: str, after_earlier: str) -> list[int]:
-    """The added tokens that directly follow a reply, given the template's text after a last one and an earlier one.
+    """Return the added tokens that directly follow a reply, given the template's text after a last and an earlier one.
 
     The two can differ. Some templates add EOS after the last reply, some end it with another token than the earlier
     ones, and in some only the next turn's first token ends a reply.
@@ -44,13 +44,14 @@ def turn_end_ids(tokenizer: Any, after_last: str, after_earlier: str) -> list[in
 
 
 def call_end_ids(tokenizer: Any, alone: str, answered: str, declared: set[int]) -> set[int]:
-    """The token that ends a turn with a call, unless it is `declared`.
+    """Return the token that ends a turn with a call, unless it is `declared`.
 
     The texts follow a call's last value, at the end of a conversation and before a result. The token ends the first,
     as gpt-oss's <|call|> does, or else starts the result, as GLM's <|observation|> does.
     """
     added = tokenizer.added_tokens_decoder
-    closing, leading = (tokenizer.encode(text, add_special_tokens=False) for text in (alone.rstrip(), answered))
+    closing = tokenizer.encode(alone.rstrip(), add_special_tokens=False)
+    leading = tokenizer.encode(answered, add_special_tokens=False)
     if not declared.isdisjoint(added.keys() & leading):
         return set()
     candidates = [*closing[-1:], *leading[len(closing) :]]
@@ -77,7 +78,7 @@ class StopStrings:
         self._may_complete: dict[int, bool] = {}
 
     def completed(self, token_ids: Sequence[int], length: int | None = None) -> bool:
-        """Whether the last of the first `length` tokens completes a string, if no earlier one did.
+        """Return whether the last of the first `length` tokens completes a string, if no earlier one did.
 
         Most tokens cost one look-up. The others cost decoding as many tokens as the longest string has bytes.
         """
@@ -86,9 +87,8 @@ class StopStrings:
         start = len(token_ids) if length is None else length
         last = token_ids[start - 1]
         if last not in self._may_complete:
-            self._may_complete[last] = last not in self._hidden and not self._last_characters.isdisjoint(
-                self._text([last])
-            )
+            shown = "" if last in self._hidden else self._text([last])
+            self._may_complete[last] = not self._last_characters.isdisjoint(shown)
         if not self._may_complete[last]:
             return False
         window: list[int] = []
@@ -106,12 +106,12 @@ class StopStrings:
         return False
 
     def first_end(self, token_ids: Sequence[int]) -> int | None:
-        """How many tokens it takes to complete a string, if they do."""
+        """Return how many tokens it takes to complete a string, if they do."""
         lengths = range(1, len(token_ids) + 1) if self.strings else ()
         return next((length for length in lengths if self.completed(token_ids, length)), None)
 
     def criteria(self, rows: int) -> list[Callable[..., Tensor]]:
-        """The `stopping_criteria` for one call of transformers' `generate`."""
+        """Return the `stopping_criteria` for one call of transformers' `generate`."""
         drawn: list[list[int]] = [[] for _ in range(rows)]
 
         def completed(token_ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -123,12 +123,12 @@ class StopStrings:
 
     @cached_property
     def safe_in_raw_text(self) -> list[str]:
-        """Those that an engine which spells out the hidden tokens too cannot find sooner than we do."""
+        """The strings that an engine which spells out the hidden tokens too cannot find sooner than we do."""
         spellings = self._tokenizer.convert_ids_to_tokens(list(self._hidden)) if self.strings else []
         return [string for string in self.strings if not any(_overlap(string, token) for token in spellings)]
 
     def _text(self, token_ids: list[int]) -> str:
-        """After another token, since some tokenizers drop a space at the start."""
+        """Decode the tokens as if they followed another, since some tokenizers drop a space at the start."""
         text = self._tokenizer.decode(self._anchor + token_ids, clean_up_tokenization_spaces=False)
         return text[self._anchor_length :]
 

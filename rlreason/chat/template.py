@@ -16,7 +16,9 @@ from rlreason.problem import Message, Problem, message_text
 
 Run = TypeVar("Run", str, list[int])
 
-QUESTION, REPLY = "Which-question", "Which-reply"  # found again in a rendered conversation, to see what is around them
+# These are found again in a rendered conversation, to see what is around them.
+QUESTION = "Which-question"
+REPLY = "Which-reply"
 _DIALOGUE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": REPLY}]
 _JINJA = re.compile(r"\{[{%]")
 _TURN_MARKS = re.compile(
@@ -27,7 +29,7 @@ _OPEN_THINKING = re.compile(r"<think>\s*\Z|(?:(?<=[\n:>])|(?<=: ))<think>\n(?!.*
 
 
 def read_template(setting: bool | str | Path) -> str | None:
-    """The text of the template that `model.chat_template` gives in place of the model's own, if it gives one."""
+    """Return the template that `model.chat_template` gives in place of the model's own, if it gives one."""
     if not isinstance(setting, str | Path):
         return None
     if _JINJA.search(str(setting)):
@@ -41,7 +43,7 @@ def read_template(setting: bool | str | Path) -> str | None:
 
 
 def bare_prompt(problem: Problem) -> tuple[str, str]:
-    """The text without a template, and the end of it that is the start of the model's own turn."""
+    """Return the text without a template, and the end of it that is the start of the model's own turn."""
     messages = problem.messages
     text = "\n\n".join(map(message_text, messages))
     if messages[-1]["role"] == "assistant":
@@ -58,9 +60,8 @@ class ChatTemplate:
         self._tokenizer = getattr(processor, "tokenizer", processor)
         templates = processor.chat_template if enabled else None
         self.is_used = bool(templates)
-        self._names = set(
-            re.findall(r"\w+", " ".join(templates.values()) if isinstance(templates, dict) else templates or "")
-        )
+        source = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
+        self._names = set(re.findall(r"\w+", source))
         self._own_arguments = {"messages", *inspect.signature(processor.apply_chat_template).parameters}
         self._warned: set[str] = set()
         self.variables = self._usable(variables, "model.chat_template_kwargs")
@@ -70,14 +71,15 @@ class ChatTemplate:
         return self.variables | self._usable(row_variables(problem), problem.origin)
 
     def render(self, problem: Problem, **fixed: Any) -> tuple[str, str]:
-        """The prompt's text, and the part of it that follows the user's last words."""
+        """Return the prompt's text, and the part of it that follows the user's last words."""
         variables = self.variables_of(problem)
         if "tools" in fixed and "tools" in variables:
             self._warn("tools", f"{problem.origin}: the row's 'tools' are not shown, because the run has its own.")
         variables |= fixed
         if not self.is_used:
             return bare_prompt(problem)
-        if rendered := self._rendered_before(problem):
+        rendered = self._rendered_before(problem)
+        if rendered:
             return rendered
         messages = problem.messages
         continues = messages[-1]["role"] == "assistant"
@@ -106,27 +108,28 @@ class ChatTemplate:
     @cached_property
     def opening(self) -> str:
         """What starts the model's turn, up to any reasoning."""
-        asked, prompted = (self.dummy(_DIALOGUE[:1], add_generation_prompt=flag) for flag in (False, True))
+        asked = self.dummy(_DIALOGUE[:1], add_generation_prompt=False)
+        prompted = self.dummy(_DIALOGUE[:1], add_generation_prompt=True)
         return re.split("</?think>", prompted[len(common_start(asked, prompted)) :])[0].strip()
 
     def begun(self, text: str) -> str:
-        """The end of `text` that is already part of the model's turn, such as an opening <think>."""
+        """Return the end of `text` that is already part of the model's turn, such as an opening <think>."""
         if self.is_used and self.opening and self.opening in text:
             return text.rpartition(self.opening)[2].lstrip()
         return "<think>" if text.rstrip().endswith("<think>") else ""
 
     def is_rendered(self, problem: Problem) -> bool:
-        """Whether the prompt is a whole conversation in this template's own format."""
+        """Return whether the prompt is a whole conversation in this template's own format."""
         if not self.is_used or len(problem.messages) > 1 or problem.images:
             return False
         text = message_text(problem.messages[0]).lstrip()
-        (_, openings, header) = self._frame
+        _, openings, header = self._frame
         return text.startswith(openings) and bool(header) and header in text
 
     def _rendered_before(self, problem: Problem) -> tuple[str, str] | None:
-        """Such a prompt is taken as it stands."""
+        """Return what `render` does for a prompt that is in the template's format already, and otherwise None."""
         texts = list(map(message_text, problem.messages))
-        (bos, _, header) = self._frame
+        bos, _, header = self._frame
         text = texts[0].lstrip()
         if self.is_rendered(problem):
             self._warn(
@@ -134,7 +137,8 @@ class ChatTemplate:
                 f"{problem.origin} already has the chat template's marks, so such prompts are used as they stand.",
             )
             return bos + text.removeprefix(bos), header + text.rpartition(header)[2]
-        if mark := next(self._marks_in(texts), None):
+        mark = next(self._marks_in(texts), None)
+        if mark:
             self._warn(
                 "marked",
                 f"{problem.origin} holds {mark!r}, so the chat template may wrap it a second time. Give plain "
@@ -168,7 +172,7 @@ class ChatTemplate:
         return bos, tuple(filter(None, [*self._own_marks, lines[0], lines[-1]])), header
 
     def _prefers_parts(self, has_images: bool) -> bool:
-        """Whether content goes in as a list of parts. Given the wrong form, a template prints a list or nothing."""
+        """Return whether content goes in as parts. Given the wrong form, a template prints a list or nothing."""
         for parts in (has_images, not has_images):
             text = self.dummy(_DIALOGUE[:1], parts, add_generation_prompt=True)
             if QUESTION in text and not re.search(f"text['\"]: ?['\"]{QUESTION}", text):
@@ -177,7 +181,7 @@ class ChatTemplate:
         return has_images
 
     def dummy(self, messages: list[Message], parts: bool | None = None, **options: Any) -> str:
-        """Empty if the template refuses, since it may need what only a real row has."""
+        """Render a made-up conversation. Return "" if the template refuses, as it may need what only a row has."""
         turns = _shaped(messages, self._takes_parts if parts is None else parts)
         try:
             return self._processor.apply_chat_template(turns, tokenize=False, **self.variables | options)
@@ -200,7 +204,7 @@ class ChatTemplate:
         return {name: value for name, value in variables.items() if name in self._names}
 
     def _warn(self, kind: str, message: str) -> None:
-        """For the first row only."""
+        """Warn of each kind of fault for its first row only."""
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(message, stacklevel=1)
@@ -212,7 +216,7 @@ def common_start(one: Run, other: Run) -> Run:
 
 
 def _shaped(messages: list[Message], as_parts: bool, images: int = 0) -> list[Message]:
-    """Content as text or as parts. Images go where the data marks them, or else before the first user text."""
+    """Turn content into text or parts. Images go where the data marks them, or else before the first user text."""
     if not as_parts:
         if images:
             raise TypeError("it reads only text, and the row has an image")

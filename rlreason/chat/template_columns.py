@@ -18,7 +18,9 @@ def row_variables(problem: Problem) -> dict[str, Any]:
     variables = parsed(cells.get("chat_template_kwargs"), where) or {}
     require(isinstance(variables, dict), f'{where}: give a mapping, such as {{"enable_thinking": false}}.')
     tools = _tools(cells.get("tools"), f"{problem.origin}, field 'tools'")
-    return without_nulls(variables | ({"tools": tools} if tools else {}))
+    if tools:
+        variables = variables | {"tools": tools}
+    return without_nulls(variables)
 
 
 def _tools(cell: Any, where: str) -> list[dict[str, Any]]:
@@ -31,7 +33,7 @@ def _tools(cell: Any, where: str) -> list[dict[str, Any]]:
 
 
 def parsed(cell: Any, where: str) -> Any:
-    """A table holds a structure as JSON text, and a missing one as nothing, NaN or null."""
+    """Return a cell's value. A table holds a structure as JSON text, and a missing one as nothing, NaN or null."""
     if cell != cell or (isinstance(cell, str) and cell.strip() in ("", "null")):
         return None
     if not (isinstance(cell, str) and _HOLDS_MAPPINGS.match(cell)):
@@ -43,7 +45,7 @@ def parsed(cell: Any, where: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every row the keys of all rows, filled with null."""
+    """Drop null values at every depth. Parquet gives every row the keys of all rows, filled with null."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -30,7 +30,7 @@ _PROBE = {
 
 
 def dummy_exchange(replies: Sequence[Message], calls: int | None = None) -> list[Message]:
-    """A question, a turn in which `REPLY` is the last thing that the model chose, and the replies to it."""
+    """Return a question, a turn in which `REPLY` is the last thing that the model chose, and the replies to it."""
     names = [reply["name"] for reply in replies if reply["role"] == "tool"][:calls]
     made = [
         {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": {"text": REPLY}}}
@@ -70,11 +70,11 @@ class ToolOffer:
 
     @property
     def variables(self) -> dict[str, Any]:
-        """They replace a row's own, whose tools nothing would run."""
+        """The template's variables for the tools. They replace a row's own, whose tools nothing would run."""
         return {"tools": self.tools if self.is_native else None} if self.tools else {}
 
     def added_to(self, problem: Problem) -> Problem:
-        """The problem as the template should see it, given `variables` too."""
+        """Return the problem as the template should see it, given `variables` too."""
         if not self.tools:
             return problem
         require(
@@ -93,7 +93,7 @@ class ToolOffer:
         return replace(problem, prompt=messages, system_prompt=None)
 
     def spelt_out(self, messages: Sequence[Message]) -> list[Message]:
-        """For a template that knows no tools: calls are the model's text, and results are the user's."""
+        """Rewrite messages for a template that knows no tools: calls become the model's text, results the user's."""
         spelt: list[Message] = []
         for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result:
@@ -124,11 +124,7 @@ class ToolOffer:
     def _chosen(self, named: CallFormat | None, setting: str) -> CallFormat:
         written = None if named is FORMS["plain"] else self._written_call()
         if written is not None:
-            own = getattr(self._tokenizer, "response_template", None)
-            candidates = (
-                [named] if named else [*([self._from_template(own, "The tokenizer")] if own else []), *FORMS.values()]
-            )
-            for form in candidates:
+            for form in [named] if named else self._known_forms():
                 if _reads_back(form, written, self._tokenizer):
                     self.is_native = True
                     return form
@@ -146,8 +142,16 @@ class ToolOffer:
         )
         return form
 
+    def _known_forms(self) -> list[CallFormat]:
+        """Return the form of the tokenizer's response template, if it has one, and then ours."""
+        forms = list(FORMS.values())
+        response_template = getattr(self._tokenizer, "response_template", None)
+        if response_template:
+            forms.insert(0, self._from_template(response_template, "The tokenizer"))
+        return forms
+
     def _written_call(self) -> str | None:
-        """A turn with a call, if the template shows tools, calls and their results."""
+        """Return a turn with a call, if the template shows tools, calls and their results."""
         if not self._template.is_used:
             return None
         exchange = dummy_exchange([{"role": "tool", "name": "which_tool", "content": RESULT}])
@@ -196,7 +200,7 @@ class ToolOffer:
 
 
 def _reads_back(form: CallFormat, written: str, tokenizer: Any) -> bool:
-    """The turn is tried with its last token and without, since that may or may not be a stop token."""
+    """Return whether the form reads the dummy call, with its last token or without, as that may be a stop token."""
     written = written.rstrip()
     last = tokenizer.decode(tokenizer.encode(written, add_special_tokens=False)[-1:])
     for text in (written.removesuffix(last), written):
@@ -210,7 +214,7 @@ def _reads_back(form: CallFormat, written: str, tokenizer: Any) -> bool:
 
 
 def _cleaned(message: Message, origin: str) -> Message:
-    """A data set gives each message the keys of all messages, and each call the arguments of all calls."""
+    """Check a message's calls, and drop its nulls: a data set gives it the keys and arguments of all the others."""
     message = without_nulls(message)
     entries = parsed(message.pop("tool_calls", None), f"{origin}, 'tool_calls'") or []
     require(
@@ -220,12 +224,14 @@ def _cleaned(message: Message, origin: str) -> Message:
         call = checked_call(entry if isinstance(entry, dict) else None)
         if isinstance(call, str):
             raise RLReasonError(f"{origin}, 'tool_calls': {call} Mend it or remove the row.")
-        message.setdefault("tool_calls", []).append(call | ({"id": entry["id"]} if "id" in entry else {}))
+        if "id" in entry:
+            call = call | {"id": entry["id"]}
+        message.setdefault("tool_calls", []).append(call)
     return message
 
 
 def _summary(function: dict[str, Any], form: CallFormat) -> str:
-    """The tool as a call with types for values. Small models copy that far better than a signature and a rule."""
+    """Describe the tool as a call with types for values. Small models copy that far better than a signature."""
     schema = function.get("parameters", {})
     name = function["name"]
     types = {}
@@ -233,8 +239,10 @@ def _summary(function: dict[str, Any], form: CallFormat) -> str:
     for key, argument in schema.get("properties", {}).items():
         types[key] = Unquoted(_type(argument))
         note = [] if key in schema.get("required", ()) else ["(optional)"]
-        note += filter(None, [argument.get("description")])
-        notes += [f" {key}: {' '.join(note)}"] if note else []
+        if argument.get("description"):
+            note.append(argument["description"])
+        if note:
+            notes.append(f" {key}: {' '.join(note)}")
     signature = f"{name}({', '.join(f'{key}: {kind}' for key, kind in types.items())})"
     call = form.write({"name": name, "arguments": types}) if form.write else signature
     return "\n".join([f"{call} {function.get('description', '')}".strip(), *notes])

@@ -22,7 +22,9 @@ class Turn(NamedTuple):
 
 
 class Turns:
-    """Sampled ids are never tokenised again, and earlier turns are never rendered again.
+    """Reads an episode's sampled turns, and makes the ids between them.
+
+    Sampled ids are never tokenised again, and earlier turns are never rendered again.
 
     `stop_ids` end a turn, `own_stops` are those of them that the user did not add, and rewards do not see `hidden`.
     """
@@ -51,7 +53,11 @@ class Turns:
 
     def check(self, converses: bool) -> None:
         """Refuse a template that cannot go on after the model's turn."""
-        roles = ["tool"] * bool(self._offer.tools) + ["user"] * converses
+        roles = []
+        if self._offer.tools:
+            roles.append("tool")
+        if converses:
+            roles.append("user")
         for role in roles:
             require(
                 RESULT in self._after_turn(Problem(""), [self._dummy_reply(role)]),
@@ -60,7 +66,7 @@ class Turns:
             )
 
     def read(self, prefix_ids: Sequence[int], sample: Sample) -> Turn:
-        """What the model said in the turn `sample`, which followed `prefix_ids`."""
+        """Return what the model said in the turn `sample`, which followed `prefix_ids`."""
         text = self._text_of(prefix_ids, sample)
         form = self._offer.form
         try:
@@ -71,14 +77,17 @@ class Turns:
             said = {"content": text}
             calls = [f"The call cannot be read: {reason}"]
         hidden = [self._spellings[token] for token in sorted(self._hidden.intersection(sample.token_ids))]
-        message = {"role": "assistant", "content": _without(said.get("content"), hidden)}
-        if reasoning := _without(said.get("reasoning_content") or said.get("thinking"), hidden):
+        message: Message = {"role": "assistant", "content": _without(said.get("content"), hidden)}
+        reasoning = _without(said.get("reasoning_content") or said.get("thinking"), hidden)
+        if reasoning:
             message["reasoning_content"] = reasoning
-        readable: Any = [call for call in calls if not isinstance(call, str)]
-        return Turn(message | ({"tool_calls": readable} if readable else {}), [c for c in calls if isinstance(c, str)])
+        readable = [call for call in calls if not isinstance(call, str)]
+        if readable:
+            message["tool_calls"] = readable
+        return Turn(message, malformed=[call for call in calls if isinstance(call, str)])
 
     def bridge(self, problem: Problem, sample: Sample, replies: Sequence[Message]) -> list[int]:
-        """The ids between the last token of `sample` and the model's next turn, with the `replies` in them.
+        """Return the ids between the last token of `sample` and the model's next turn, with the `replies` in them.
 
         They do not depend on what that turn says, which only the sampled ids record.
         """
@@ -89,13 +98,12 @@ class Turns:
         return token_ids + [token for piece in others for token in self._continuation(piece)]
 
     def prefill(self, problem: Problem) -> str:
-        """What the template writes between a reply and the model's next turn."""
-        return self._after_turn(problem, [self._dummy_reply("tool" if self._offer.tools else "user")]).partition(
-            RESULT
-        )[2]
+        """Return what the template writes between a reply and the model's next turn."""
+        reply = self._dummy_reply("tool" if self._offer.tools else "user")
+        return self._after_turn(problem, [reply]).partition(RESULT)[2]
 
     def shortened(self, text: str, max_tokens: int) -> str:
-        """The text if it has at most `max_tokens` tokens, or else its start and its end, with a mark between them."""
+        """Return the text if it has at most `max_tokens` tokens, or else its start and its end, around a mark."""
         text = _encodable(text)
         may_fit = len(text) <= max_tokens * self._longest_token  # so that megabytes are not tokenised
         if may_fit and len(self._as_text(text)) <= max_tokens:
@@ -108,7 +116,8 @@ class Turns:
             head = min(len(self._decode(starts[: room - room // 2]).rstrip("\ufffd")), len(text))
             tail = min(len(self._decode(ends[max(len(ends) - room // 2, 0) :]).lstrip("\ufffd")), len(text) - head)
             short = text[:head] + _cut_mark(len(text) - head - tail) + text[len(text) - tail :]
-            if (excess := len(self._as_text(short)) - max_tokens) <= 0:
+            excess = len(self._as_text(short)) - max_tokens
+            if excess <= 0:
                 return short
             room -= min(excess, room // 2 + 1)
         return _cut_mark(len(text))
@@ -118,7 +127,7 @@ class Turns:
 
     @cached_property
     def _call_closing(self) -> list[int]:
-        """From a call's last value to the token that ends the turn."""
+        """The ids from a call's last value to the token that ends the turn."""
         token_ids = self._continuation(self._offer.after_call[1])
         return token_ids[: 1 + next(place for place, token in enumerate(token_ids) if token in self._own_stops)]
 
@@ -127,7 +136,7 @@ class Turns:
         return max(map(len, self._tokenizer.get_vocab()))
 
     def _text_of(self, prefix_ids: Sequence[int], sample: Sample) -> str:
-        """The turn with its special tokens, and with any start that the template or the prompt gave it."""
+        """Decode the turn with its special tokens, and with any start that the template or the prompt gave it."""
         token_ids = list(sample.token_ids)
         last = sample.token_ids[-1]
         after_anchor = self._offer.form.after_anchor
@@ -138,17 +147,18 @@ class Turns:
         before = before[max((place for place, token in enumerate(before) if token in self._own_stops), default=0) :]
         start = self._decode(before)
         begun = after_anchor(start) if after_anchor else start  # all of it, if it holds no anchor
-        return (self._template.begun(start) if begun == start else begun) + self._decode(before + token_ids)[
-            len(start) :
-        ]
+        if begun == start:
+            begun = self._template.begun(start)
+        return begun + self._decode(before + token_ids)[len(start) :]
 
     def _dummy_reply(self, role: str) -> Message:
-        return {"role": role, "content": RESULT} | (
-            {"name": next(iter(self._offer.parameters))} if role == "tool" else {}
-        )
+        reply = {"role": role, "content": RESULT}
+        if role == "tool":
+            reply["name"] = next(iter(self._offer.parameters))
+        return reply
 
     def _after_turn(self, problem: Problem, replies: list[Message]) -> str:
-        """What follows the model's last words in a dummy conversation, whatever the template does to history."""
+        """Return what follows the model's last words in a dummy conversation, whatever the template does to history."""
         offer = self._offer
         if not offer.is_native:
             replies = offer.spelt_out(replies)
@@ -165,7 +175,7 @@ class Turns:
         return text.rpartition(REPLY)[2]
 
     def _after_stop(self, text: str, sample: Sample, after_call: bool) -> list[int]:
-        """The ids of `text`, less those that the model has already written, or has written another token for."""
+        """Return the ids of `text`, less those that the model has already written, or has written another token for."""
         token_ids = self._continuation(text)
         if after_call:  # the text starts with the rest of the dummy call
             *closing, _ = self._call_closing
@@ -182,10 +192,12 @@ class Turns:
         alone = self._encode(self._offer.after_call[0] if after_call else self._template.after_reply[0])
         opens_next_turn = self._own_stops.isdisjoint(alone) and end not in alone  # as in GLM, where nothing closes one
         replaced = self._stopped(sample) and last in self._hidden and not opens_next_turn
-        return token_ids[place + (last == end or replaced) :]
+        if last == end or replaced:
+            place += 1
+        return token_ids[place:]
 
     def _after_stop_string(self, text: str, sample: Sample) -> str:
-        """Without tokens for it, a model ends its turn by starting the next, as in "User:"."""
+        """Return `text` less what a stop string has written of it, as when a model ends its turn with "User:"."""
         for string in self._stop_strings.strings:
             if string.strip() and text.lstrip().startswith(string.strip()):
                 _, found, beyond = self._decode(sample.token_ids[-len(string.encode()) - 1 :]).rpartition(string)
@@ -195,18 +207,18 @@ class Turns:
         return text
 
     def _stopped(self, sample: Sample) -> bool:
-        """Whether it ended by a stop token that is no part of a stop string."""
+        """Return whether the sample ended by a stop token that is no part of a stop string."""
         return sample.token_ids[-1] in self._stop_ids and not self._stop_strings.completed(sample.token_ids)
 
     def _defused(self, reply: Message) -> Message:
-        """A tool's name is text from outside too: the model may have made it up."""
-        texts = {"content": reply["content"]} | (
-            {"name": reply.get("name") or "unknown"} if reply["role"] == "tool" else {}
-        )
+        """Return the reply with no control token in its text, nor in its tool's name, which the model may invent."""
+        texts = {"content": reply["content"]}
+        if reply["role"] == "tool":
+            texts["name"] = reply.get("name") or "unknown"
         return {"role": reply["role"]} | {key: self._broken_up(text) for key, text in texts.items()}
 
     def _broken_up(self, text: str) -> str:
-        """The text with a break inside anything that a tokenizer, or we, would take for more than text."""
+        """Return the text with a break inside anything that a tokenizer, or we, would take for more than text."""
         text = _encodable(text).replace(_BREAK, "\ufffd")
         found = self._control.intersection(self._encode(text))
         words = [REPLY, "<image>", self._tokenizer.unk_token, *sorted(self._spellings[token] for token in found)]
@@ -215,14 +227,14 @@ class Turns:
         return _BREAK.join(map(self._as_characters, text.split(_BREAK))) if found else text
 
     def _as_characters(self, piece: str) -> str:
-        """A normaliser can make a control token out of another spelling."""
+        """Break the piece up until it holds no control token. A normaliser can make one out of another spelling."""
         if self._control.isdisjoint(self._encode(piece)):
             return piece
         half = len(piece) // 2
         return self._as_characters(piece[:half]) + _BREAK + self._as_characters(piece[half:]) if half else "\ufffd"
 
     def _continuation(self, text: str) -> list[int]:
-        """The ids of a text that follows another. At a text's start, some tokenizers add a space."""
+        """Return the ids of a text that follows another. At a text's start, some tokenizers add a space."""
         for anchor, anchor_ids in self._anchors:
             token_ids = self._encode(anchor + text)
             if token_ids[: len(anchor_ids)] == anchor_ids:
@@ -245,7 +257,7 @@ def _cut_mark(characters: int) -> str:
 
 
 def _encodable(text: str) -> str:
-    """A file's name or a program's output can hold half a character, which tokenizers refuse."""
+    """Escape half characters, which a file's name or a program's output can hold, and which tokenizers refuse."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -50,32 +50,26 @@ def draw_curves(
     legend = {label: {"color": colour} for label, colour in zip(labels, colours, strict=True)}
     with _figure(file, len(metrics), min(columns, len(metrics)), legend) as figure:
         for panel, metric in zip(figure.axes, metrics, strict=True):
-            window = math.ceil(max(len(run.metrics.get(metric, ())) for v in groups.values() for run in v) / points)
+            longest = max(len(run.metrics.get(metric, ())) for runs in groups.values() for run in runs)
+            window = math.ceil(longest / points)
             title = _wrapped(metrics[metric] if isinstance(metrics, Mapping) else metric, 40)
             panel.set(title=title, xlabel=f"step (means of {window})" if window > 1 else "step")
             panel.locator_params(axis="x", integer=True, nbins=6, min_n_ticks=1)
             panel.grid(alpha=0.25)
-            values = [
-                x
-                for runs, c in zip(groups.values(), colours, strict=True)
-                for x in _curve(panel, runs, metric, window, c)
-            ]
-            if (margin := (max(values) - min(values)) / 8) > 1e-9 * abs(values[0]):
+            values = []
+            for runs, colour in zip(groups.values(), colours, strict=True):
+                values += _curve(panel, runs, metric, window, colour)
+            margin = (max(values) - min(values)) / 8
+            if margin > 1e-9 * abs(values[0]):
                 panel.set_ylim(min(values) - margin, max(values) + margin)  # or two seeds' band flattens every curve
     return figure
 
 
 def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
-    """BNPO's densities over the prompts' success rates: a row for each fit, a column for each moment."""
+    """Draw BNPO's densities over the prompts' success rates: a row for each fit, a column for each moment."""
     fits = {name.removeprefix("bnpo/alpha"): log for name, log in run.metrics.items() if name.startswith("bnpo/alpha")}
     steps = spread(sorted({step for log in fits.values() for step in log}), moments)
-    with reading(source := run.folder / "groups.jsonl"):
-        rates = {
-            (line["step"], suffix): [float(mean) for mean in means if mean is not None]
-            for line in records(source)
-            if line["step"] in steps
-            for suffix, means in [("", line["total"]), *((f"/{k}", v) for k, v in line["rewards"].items())]
-        }
+    rates = _success_rates(run, steps)
     fixed = any(re.fullmatch(r"advantage.*\.(alpha|beta)", key) and value for key, value in run.settings.items())
     size = min(run.settings.get("model.group_size", 8), 16)
     edges = np.clip((np.arange(size + 2) - 0.5) / size, 0, 1)  # one bar for each mean that a binary reward can give
@@ -87,19 +81,21 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
     legend |= {"fitted Beta(a, b)": fit, "normalising Beta(alpha, beta)": norm}
     with _figure(file, len(fits) * len(steps), len(steps), legend, width=2.3) as figure:
         for panel, (suffix, step) in zip(figure.axes, ((s, step) for s in fits for step in steps), strict=True):
-            alpha, beta = (
-                run.metrics.get(f"bnpo/{name}{suffix}", {}).get(step, math.nan) for name in ("alpha", "beta")
-            )
+            alpha = fits[suffix].get(step, math.nan)
+            beta = run.metrics.get(f"bnpo/beta{suffix}", {}).get(step, math.nan)
             density = stats.beta.pdf(grid, alpha, beta)
             panel.plot(grid, density, **norm)
             top = max(2, density.max())
-            if means := rates.get((step, suffix)):
-                top = max(top, panel.hist(np.clip(means, 0, 1), edges, density=True, color=bars["color"])[0].max())
+            means = rates.get((step, suffix))
+            if means:
+                heights, *_ = panel.hist(np.clip(means, 0, 1), edges, density=True, color=bars["color"])
+                top = max(top, heights.max())
             note = "fixed: no fit" if fixed else "no fit"
             if not fixed and alpha > 1 and beta > 1:
                 a = 3 * (alpha - 1)
                 b = 3 * (beta - 1)
-                panel.plot(grid, density := stats.beta.pdf(grid, a, b), **fit)
+                density = stats.beta.pdf(grid, a, b)
+                panel.plot(grid, density, **fit)
                 top = max(top, density.max()) if min(a, b) >= 1 else top  # otherwise it has no bound
                 note = f"a {a:.3g}, b {b:.3g}"
             panel.set_title(f"step {step}\n{note}\nalpha {alpha:.3g}, beta {beta:.3g}", size=9)
@@ -107,8 +103,21 @@ def draw_bnpo(run: Run, file: Path, moments: int = 5) -> Any:
     return figure
 
 
+def _success_rates(run: Run, steps: Sequence[int]) -> dict[tuple[int, str], list[float]]:
+    """Return the groups' mean rewards, by step and by the suffix of a reward's fit. The total's suffix is empty."""
+    file = run.folder / "groups.jsonl"
+    rates = {}
+    with reading(file):
+        for line in records(file):
+            if line["step"] in steps:
+                by_suffix = {"": line["total"]} | {f"/{name}": means for name, means in line["rewards"].items()}
+                for suffix, means in by_suffix.items():
+                    rates[line["step"], suffix] = [float(mean) for mean in means if mean is not None]
+    return rates
+
+
 def _curve(panel: Any, runs: Sequence[Run], metric: str, window: int, colour: Any) -> list[float]:
-    """Draws one group, and returns its seeds' values."""
+    """Draw one group, and return its seeds' values."""
     steps = sorted({step for run in runs for step in run.metrics.get(metric, ())})
     if not steps:
         return []
@@ -127,7 +136,7 @@ def _curve(panel: Any, runs: Sequence[Run], metric: str, window: int, colour: An
 
 @contextmanager
 def _figure(file: str | Path, panels: int, columns: int, legend: dict[str, Any], width: float = 3.8) -> Iterator[Any]:
-    """Made without pyplot, so that the caller's backend and figures stay as they are."""
+    """Yield a figure to draw in, and then save it. It uses no pyplot, so the caller's figures stay as they are."""
     matplotlib = import_extra("matplotlib", "report")
     rows = math.ceil(panels / columns)
     letters = int(13 * max(width * columns, 6))

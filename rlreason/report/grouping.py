@@ -17,7 +17,7 @@ _NO_EFFECT = re.compile(
 
 
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """The seeds of each configuration, labelled by the settings that differ. A run without settings stands alone."""
+    """Group the seeds of each configuration, labelled by the settings that differ. A run without any stands alone."""
     found: dict[object, list[Run]] = {}
     for run in runs:
         found.setdefault(frozenset(_effective(run).items()) or run.folder, []).append(run)
@@ -33,7 +33,7 @@ def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def differing_settings(groups: Groups) -> dict[str, list[str]]:
-    """Each setting that differs, with its value in each group: empty where the group does not have it."""
+    """Return each setting that differs, with its value in each group: empty where the group does not have it."""
     configs = [_effective(runs[0]) for runs in groups.values()]
     keys = dict.fromkeys(key for config in configs for key in config)
     differing = (key for key in keys if len({config.get(key) for config in configs if config}) > 1)
@@ -56,7 +56,7 @@ def _text(value: object) -> str:
 
 
 def _label(config: dict[str, str], others: list[dict[str, str]]) -> str:
-    """The settings that differ or, of more than three, enough to tell this configuration from the others."""
+    """Name the settings that differ or, of more than three, enough to tell this configuration from the others."""
     differing = []
     enough = []
     alike = others

@@ -28,24 +28,26 @@ _PANELS = 24
 
 
 def summary(groups: Groups) -> list[list[str]]:
-    """A table, with its header, of where each group stands at the last steps that most of its seeds have reached."""
+    """Return a table, with its header, of where each group stands at the last steps that most of its seeds reached."""
     rows = [["metric", "configuration", "steps", "seeds", "mean", "95% interval"]]
     for metric in sorted(name for name in logged_metrics(groups) if re.fullmatch(_HEADLINES, name)):
         for label, runs in groups.items():
             counts = Counter(step for run in runs for step in run.metrics.get(metric, ()))
-            most = max(counts.values(), default=0)
-            if shared := sorted(step for step, count in counts.items() if count == most):
-                steps = shared[-1:] if metric.startswith("val/") else shared[len(shared) * 9 // 10 :]
-                values = seed_means(runs, metric, steps)
-                mean, low, high = mean_with_interval(values)
-                span = f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0])
-                interval = f"{low:.3f} to {high:.3f}" if len(values) > 1 else "none: one seed"
-                rows.append([metric, label, span, str(len(values)), f"{mean:.3f}", interval])
+            if not counts:
+                continue
+            most = max(counts.values())
+            shared = sorted(step for step, count in counts.items() if count == most)
+            steps = shared[-1:] if metric.startswith("val/") else shared[len(shared) * 9 // 10 :]
+            values = seed_means(runs, metric, steps)
+            mean, low, high = mean_with_interval(values)
+            span = f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0])
+            interval = f"{low:.3f} to {high:.3f}" if len(values) > 1 else "none: one seed"
+            rows.append([metric, label, span, str(len(values)), f"{mean:.3f}", interval])
     return rows
 
 
 def write_report(groups: Groups, folder: Path, caught: list[warnings.WarningMessage]) -> Path:
-    """Writes the figures and the page, which also lists the warnings in `caught`."""
+    """Write the figures and the page, which also lists the warnings in `caught`."""
     jinja = import_extra("jinja2", "report")
     folder.mkdir(parents=True, exist_ok=True)
     figures = [*_curves(groups, folder), *_densities(groups, folder)]
@@ -74,16 +76,19 @@ def _curves(groups: Groups, folder: Path) -> Iterator[tuple[str, str, Path]]:
         if stem == "validation":  # overall scores come before those of single sets and tasks
             names.sort(key=lambda name: name.count("/"))
         if names:
-            draw_curves(groups, names[:_PANELS], file := folder / f"{stem}.png")
+            file = folder / f"{stem}.png"
+            draw_curves(groups, names[:_PANELS], file)
             omitted = printable(", ".join(names[_PANELS:]))
             yield title, omitted and f"A figure holds {_PANELS} panels. Not drawn: {omitted}.", file
 
 
 def _densities(groups: Groups, folder: Path) -> Iterator[tuple[str, str, Path]]:
     for number, (label, runs) in enumerate(groups.items(), start=1):
-        if fitted := [run for run in runs if any(name.startswith("bnpo/alpha") for name in run.metrics)]:
+        fitted = [run for run in runs if any(name.startswith("bnpo/alpha") for name in run.metrics)]
+        if fitted:
             run = max(fitted, key=lambda run: run.last_step)
-            draw_bnpo(run, file := folder / f"bnpo-{number}.png")
+            file = folder / f"bnpo-{number}.png"
+            draw_bnpo(run, file)
             note = f"One seed: {run.name}. A group's advantages are divided by the dashed density at its success rate."
             missing = "" if (run.folder / "groups.jsonl").exists() else " Without groups.jsonl there is no histogram."
             yield f"BNPO's fit: {label}", note + missing, file

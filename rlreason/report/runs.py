@@ -35,14 +35,15 @@ Groups = Mapping[str, Sequence[Run]]  # the seeds of each configuration, by its 
 
 
 def load_runs(*folders: str | Path) -> list[Run]:
-    """Each folder is a run, or holds runs at any depth."""
+    """Read the runs. Each folder is a run, or holds runs at any depth."""
     found: dict[Path, Path] = {}
     for folder in map(Path, folders):
         require(folder.is_dir(), f"{folder} is not a folder. Name a run's folder, or one that holds several.")
         files = sorted(glob.glob("**/metrics.csv", root_dir=folder, recursive=True))  # noqa: PTH207 (follows links)
         require(files, f"There is no metrics.csv in or below {folder}. A run writes it from its first step.")
         for file in files:
-            found.setdefault((folder / file).resolve(), Path(os.path.normpath((folder / file).absolute())).parent)
+            path = folder / file
+            found.setdefault(path.resolve(), Path(os.path.normpath(path.absolute())).parent)
     root = os.path.commonpath([folder.parent for folder in found.values()])
     return [Run(f, printable(f.relative_to(root)), _settings(f), _metrics(f)) for f in found.values()]
 
@@ -52,9 +53,14 @@ def logged_metrics(groups: Groups) -> list[str]:
 
 
 def seed_means(runs: Sequence[Run], metric: str, steps: Sequence[int]) -> list[float]:
-    """Each run's mean over `steps`, for the runs that logged any of them."""
-    logs = (run.metrics.get(metric, {}) for run in runs)
-    return [fmean(values) for log in logs if (values := [log[step] for step in steps if step in log])]
+    """Return each run's mean over `steps`, for the runs that logged any of them."""
+    means = []
+    for run in runs:
+        log = run.metrics.get(metric, {})
+        values = [log[step] for step in steps if step in log]
+        if values:
+            means.append(fmean(values))
+    return means
 
 
 def records(file: Path) -> Iterator[dict[str, Any]]:
@@ -72,7 +78,7 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """At most `count` items, evenly spaced from the first to the last. A single one is the last."""
+    """Return at most `count` items, evenly spaced from the first to the last. A single one is the last."""
     count = min(count, len(items))
     return [items[-1 - index * (len(items) - 1) // max(count - 1, 1)] for index in reversed(range(count))]
 
@@ -89,7 +95,7 @@ def _whole_lines(file: Path) -> Iterator[str]:
 
 def _metrics(folder: Path) -> dict[str, dict[int, float]]:
     file = folder / "metrics.csv"
-    metrics = dict[str, dict[int, float]]()
+    metrics: dict[str, dict[int, float]] = {}
     unusable: dict[str, int] = {}
     with reading(file):
         for row in csv.DictReader(_whole_lines(file)):

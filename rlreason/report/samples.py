@@ -11,19 +11,24 @@ TEXT_CHARACTERS = 4000
 
 
 def sampled_groups(run: Run, budget: int) -> dict[str, Any]:
-    """As many whole groups as fit `budget` bytes, evenly spread over the run, and how many there are in all."""
+    """Return as many whole groups as fit `budget` bytes, evenly spread over the run, and how many there are in all."""
     file = run.folder / "samples.jsonl"
-    sizes = Counter[tuple[int, int]]()
+    sizes: Counter[tuple[int, int]] = Counter()
     groups: dict[tuple[int, int], dict[str, Any]] = {}
     with reading(file):
         for line in records(file):  # twice through, as the file may be far larger than the page
             key = line["step"], line["group"]
-            sizes[key] += _size(_row(line)) + (0 if key in sizes else _size(_head(line)))
-        chosen = set(spread(list(sizes), len(sizes) * budget // max(sizes.total(), 1)))
-        while (size := sum(sizes[key] for key in chosen)) > budget:
+            if key not in sizes:
+                sizes[key] = _size(_head(line))
+            sizes[key] += _size(_row(line))
+        chosen = set(sizes)
+        size = sizes.total()
+        while size > budget:
             chosen = set(spread(list(sizes), len(chosen) * budget // size))
+            size = sum(sizes[key] for key in chosen)
         for line in records(file):
-            if (key := (line["step"], line["group"])) in chosen:
+            key = line["step"], line["group"]
+            if key in chosen:
                 groups.setdefault(key, _head(line))["rows"].append(_row(line))
     return {"name": run.name, "groups": list(groups.values()), "total": len(sizes)}
 
@@ -40,18 +45,23 @@ def _row(line: dict[str, Any]) -> dict[str, Any]:
     numbers = ["n/a" if value is None else f"{value:.4g}" for value in (line["advantage"], *line["rewards"].values())]
     row = {"numbers": numbers, "truncated": line.get("truncated", False)}
     columns = {f"extra/{name}": _clipped(_text(value)) for name, value in line.get("extras", {}).items()}
-    if episode := line.get("episode"):
-        troubles = [*episode["errors"], *["out of turns"] * episode["out_of_turns"]]
+    episode = line.get("episode")
+    if episode:
+        troubles = list(episode["errors"])
+        if episode["out_of_turns"]:
+            troubles.append("out of turns")
         columns = {"turns": episode["turns"], "calls": episode["calls"], "errors": ", ".join(troubles)} | columns
         opening = [["observation", _clipped(episode["observation"])]] if episode["observation"] else []
         row["messages"] = opening + [_message(message) for message in episode["messages"]]
     else:
         row["text"] = _clipped(line["completion"])
-    return row | ({"columns": [*columns.items()]} if columns else {})
+    if columns:
+        row["columns"] = list(columns.items())
+    return row
 
 
 def _message(message: dict[str, Any]) -> list[str]:
-    """Its speaker and all that it holds. Each is clipped by itself, so that a long episode loses no turn."""
+    """Return a message's speaker and text. Each part is clipped by itself, so that a long episode loses no turn."""
     others = {key: value for key, value in message.items() if key not in ("role", "name", "content", "tool_calls")}
     calls = [call.get("function", call) for call in message.get("tool_calls") or []]
     parts = [f"{key}: {_text(value)}" for key, value in others.items() if value]
@@ -64,11 +74,13 @@ def _message(message: dict[str, Any]) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _clipped(text: str) -> str:
-    """Without the middle, as the answer is at the end."""
+    """Cut the middle out of a long text, as the answer is at the end."""
     half = TEXT_CHARACTERS // 2
     excess = len(text) - TEXT_CHARACTERS
     return f"{text[:half]}\n[… {excess:,} characters left out …]\n{text[-half:]}" if excess > 0 else text
