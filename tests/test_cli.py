@@ -270,6 +270,21 @@ def test_a_mistake_gets_one_line_before_the_model_loads(fit, tiny, tmp_path, cap
     assert message in refusal(capsys, fit, "--model.name", str(weightless), *options)
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("export run out --adaptor", "no setting 'adaptor'. Did you mean 'adapter'?"),
+        ("export run out --dtype float16", "invalid choice: 'float16'"),
+        ("export run", "required: output"),
+        ("report run --outptu=here", "Did you mean 'output'?"),
+        ("recipes one two", "unrecognized arguments: two"),
+        ("--verbose", "There is no command '--verbose'"),
+    ],
+)
+def test_a_mistake_in_any_command_gets_one_line(capsys, command, message):
+    assert message in refusal(capsys, main, command.split())
+
+
 def test_a_limit_of_one_batch_is_not_taken_for_all_of_them():
     """In Python, because whether the command line reads `1` as 1.0 depends on the versions of other libraries."""
     check_flags(Trainer(accelerator="cpu", limit_val_batches=1.0))

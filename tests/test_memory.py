@@ -83,6 +83,14 @@ def test_counts_are_those_of_the_real_models(real, name, weights, adapter, cache
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_source_is_counted_once_unless_an_older_checkpoint_changes_its_targets(tiny):
+    source = ModelSource(tiny(), LoRA())
+    shape = model_shape(source)
+    assert model_shape(source) is shape
+    source.targets_by_name = True
+    assert model_shape(source) is not shape
+
+
 def test_a_recurrent_model_has_no_cache(tiny):
     assert model_shape(ModelSource(tiny("mamba"))).cache_per_token == 0
 

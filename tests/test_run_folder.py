@@ -248,6 +248,18 @@ def test_lines_out_of_order_or_with_an_endless_step_do_not_block_a_resume(fit):
     assert [line["step"] for line in read_lines(groups)] == [1, 2, 3]
 
 
+def test_a_run_that_was_killed_as_it_wrote_a_line_resumes_with_all_that_it_had_logged(fit):
+    fit()
+    unfinished = {"samples.jsonl": b'{"step": 3, "gro', "groups.jsonl": b'{"st', "metrics.csv": b"3,0."}
+    before = {name: Path("run", name).read_bytes() for name in unfinished}
+    for name, line in unfinished.items():
+        Path("run", name).write_bytes(before[name] + line)
+    fit("--ckpt_path=last", "--trainer.max_steps=3")
+    assert logged_steps() == [1, 2, 3]
+    assert all(Path("run", name).read_bytes().startswith(text) for name, text in before.items())
+    assert not list(Path("run").glob("*.damaged"))
+
+
 def test_a_file_system_without_locks_or_links_gets_a_warning_for_each(fit, capsys, monkeypatch):
     def lacking(*_, **__):
         raise OSError(errno.ENOSYS, "Function not implemented")

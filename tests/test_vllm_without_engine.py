@@ -19,7 +19,8 @@ from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt
-from rlreason.sampling import Request, SamplingSettings, VLLMSampler, VLLMServerSampler, vllm_client
+from rlreason.sampling import Request, SamplingSettings, VLLMSampler, VLLMServerSampler
+from rlreason.sampling.vllm import client
 from rlreason.sampling.vllm.client import Client
 from rlreason.sampling.vllm.common import checked_sample, checkpoint_weights
 
@@ -33,7 +34,7 @@ def load(folder, **options):
 @pytest.fixture
 def pauses(monkeypatch):
     seconds = []
-    monkeypatch.setattr(vllm_client, "sleep", seconds.append)
+    monkeypatch.setattr(client, "sleep", seconds.append)
     return seconds
 
 
