@@ -105,8 +105,8 @@ def test_whole_weights_on_one_device(planned):
     assert "weights in bfloat16" not in while_training(replace(plan, precision="32-true"))
     # Validation has the larger cache: 128 x (48 + 16 + 1) + 1 pages, of 64 tokens of 28,672 bytes.
     assert in_gb(while_sampling(plan)) == held | {"whole weights to sample with": 3.09, "the sampler's cache": 15.27}
-    # In training, 16 completions share a prompt: 128 x 49 + 8 x 16 + 1 pages.
-    assert while_sampling(replace(plan, validation=None))["the sampler's cache"] == 6401 * 64 * 28_672
+    # In training, the rows come from at most 32 prompts: 128 x 49 + 32 x 16 + 1 pages.
+    assert while_sampling(replace(plan, validation=None))["the sampler's cache"] == 6785 * 64 * 28_672
 
 
 def test_ddp_holds_its_gradients_twice(planned):
