@@ -1,6 +1,8 @@
 import csv
 import io
+import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlreason.errors import writing
-from rlreason.runtime.folder import FolderLog, keep_damaged, replacing
+from rlreason.runtime.folder import FolderLog, read_log, replacing
 
 Row = dict[str, Any]
 
@@ -27,7 +29,7 @@ class CSVMetrics(Logger, FolderLog):
         self._columns: list[str] = []
         self._open_rows: dict[int, Row] = {}  # the file's last rows, which can change without touching the others
         self._size = 0
-        self._kept_until: float | None = None  # by default, the step that is logged first
+        self._kept_until = math.inf
 
     @property
     def save_dir(self) -> str:
@@ -42,27 +44,32 @@ class CSVMetrics(Logger, FolderLog):
         return ""
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing, as they are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = step or 0
         row = {"step": step} | {name: float(value) for name, value in metrics.items() if name not in ("step", "epoch")}
-        fits = self._open_rows and step >= min(self._open_rows) and row.keys() <= set(self._columns)
-        if fits and self._file.exists() and self._file.stat().st_size == self._size:
+        if self._fits_at_end(row, step):
             self._write_end(_merged(self._open_rows, row))
         else:
-            last_step = max([step if self._kept_until is None else self._kept_until, *self._open_rows])
-            self._write_all(_merged({number: old for number, old in self._read().items() if number <= last_step}, row))
-
-    def finalize(self, status: str) -> None:
-        self._open_rows, self._kept_until = {}, None  # the next `fit` may start from an earlier step
+            last_step = max([self._kept_until, *self._open_rows])
+            kept = {number: old for number, old in self._read().items() if number <= last_step}
+            self._write_all(_merged(kept, row))
 
     def go_on_from(self, step: float) -> None:
-        self._open_rows, self._kept_until = {}, step
+        self._open_rows = {}
+        self._kept_until = step
+
+    def _fits_at_end(self, row: Row, step: int) -> bool:
+        """Return whether the row changes only the file's last rows, and the file is as we left it."""
+        if not self._open_rows or step < min(self._open_rows) or not row.keys() <= set(self._columns):
+            return False
+        return self._file.exists() and self._file.stat().st_size == self._size
 
     def _write_end(self, rows: dict[int, Row]) -> None:
-        before, after = self._text(self._open_rows.values()), self._text(rows.values())
+        before = self._text(self._open_rows.values())
+        after = self._text(rows.values())
         start = self._size - len(before)
         with writing(self._file):
             try:
@@ -86,37 +93,29 @@ class CSVMetrics(Logger, FolderLog):
         self._remember(rows, len(text))
 
     def _remember(self, rows: dict[int, Row], size: int) -> None:
-        self._open_rows, self._size = dict(list(rows.items())[-_OPEN_ROWS:]), size
+        self._open_rows = dict(list(rows.items())[-_OPEN_ROWS:])
+        self._size = size
 
     def _text(self, rows: Iterable[Row]) -> bytes:
-        csv.DictWriter(text := io.StringIO(), self._columns).writerows(rows)
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns).writerows(rows)
         return text.getvalue().encode()
 
     def _read(self) -> dict[int, Row]:
-        text = self._file.read_text(encoding="utf-8-sig", errors="replace") if self._file.is_file() else ""
-        header, *lines = text.split("\n")
-        columns = _cells(header)
-        found = [_parsed(line.rpartition("\0")[2], columns) for line in lines]  # a crashed disk leaves NULs
-        # A kill can leave the last line unfinished.
-        if "\0" in text or not all(row or not line.strip() for row, line in zip(found[:-1], lines, strict=False)):
-            keep_damaged(self._file)
-        return {int(row["step"]): row for row in found if row}
+        if not self._file.is_file():
+            return {}
+        header = self._file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+        return {row["step"]: row for row in read_log(self._file, partial(_parsed, header), skip=1)}
 
 
 def _merged(rows: dict[int, Row], row: Row) -> dict[int, Row]:
-    return dict(sorted((rows | {row["step"]: rows.get(row["step"], {}) | row}).items()))
+    """Return the rows in the order of their steps, with `row` added to that of its step."""
+    step = row["step"]
+    merged = rows | {step: rows.get(step, {}) | row}
+    return dict(sorted(merged.items()))
 
 
-def _cells(line: str) -> list[str]:
-    try:
-        return next(csv.reader([line]), [])
-    except csv.Error:
-        return []
-
-
-def _parsed(line: str, columns: list[str]) -> Row | None:
-    try:
-        row = dict(zip(columns, _cells(line), strict=True))
-        return {name: cell and float(cell) for name, cell in row.items()} | {"step": int(row["step"])}
-    except (ValueError, KeyError):
-        return None
+def _parsed(header: str, line: str) -> Row:
+    columns, cells = csv.reader([header, line])
+    row = dict(zip(columns, cells, strict=True))
+    return {name: cell and float(cell) for name, cell in row.items()} | {"step": int(row["step"])}

@@ -40,14 +40,18 @@ class FinalModel(FolderWriter):
         public: bool = False,
     ) -> None:
         require(mode in ("max", "min"), f"final_model.mode must be max or min, not {mode}.")
-        self.dtype, self.merge, self.monitor, self.mode = dtype, merge, monitor, mode
+        self.dtype = dtype
+        self.merge = merge
+        self.monitor = monitor
+        self.mode = mode
         self._repository = None if push_to_hub is None else HubRepository(push_to_hub, public)
         self._has_written = False
         self._best: BestWeights | None = None
         self._best_when_saved: int | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._best = self._best_when_saved = None
+        self._best = None
+        self._best_when_saved = None
         self._first_step: int | None = None
         if stage == "fit" and self.monitor:
             validates = getattr(trainer.datamodule, "val_sets", None) and trainer.limit_val_batches
@@ -59,11 +63,13 @@ class FinalModel(FolderWriter):
         self.on_train_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """These folders will be replaced, so they must be this run's own."""
+        """Refuse to replace another run's model, and find the best step so far."""
         root = Path(trainer.default_root_dir).resolve()
         resumed_here = trainer.ckpt_path and Path(trainer.ckpt_path).resolve().is_relative_to(root)
-        for folder in () if resumed_here or self._has_written else (root / "model", root / "adapter"):
-            require(not folder.exists(), f"{folder} would be overwritten. Move it, or choose another default_root_dir.")
+        if not (resumed_here or self._has_written):
+            for folder in (root / "model", root / "adapter"):
+                advice = "Move it, or choose another default_root_dir."
+                require(not folder.exists(), f"{folder} would be overwritten. {advice}")
         self._first_step = trainer.global_step
         if self.monitor and not self._best:
             self._best = BestWeights(root / "checkpoints", self.monitor, self.mode)
@@ -94,13 +100,19 @@ class FinalModel(FolderWriter):
         if self._first_step is None:  # Lightning skips the training loop's hooks in a run with no step left
             self.on_train_start(trainer, pl_module)
             trainer.strategy.barrier()
-        policy, root = pl_module.policy, Path(trainer.default_root_dir)
+        policy = pl_module.policy
+        root = Path(trainer.default_root_dir)
         model = root / "model" if self.merge or not policy.adapter else None
         adapter = root / "adapter" if policy.adapter else None
-        folder, step, best, note = model or root / "adapter", trainer.global_step, None, ""
+        folder = model or root / "adapter"
+        step = trainer.global_step
+        best = None
+        note = ""
         if self._best and self._best.step:
             self._best.tidy()
-            step, best, weights = self._best.step, self._best.path(self._best.step), {}
+            step = self._best.step
+            best = self._best.path(self._best.step)
+            weights: dict[str, torch.Tensor] = {}
             note = f". It is step {step}, which had the best {self.monitor}: {self._best.scores[step]:.4g}"
         else:
             if self._best:

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from rlreason.callbacks.trackers import log_table
 from rlreason.errors import require, writing
 from rlreason.rollout import Group, Rewards
-from rlreason.runtime.folder import FolderWriter, keep_damaged, replacing
+from rlreason.runtime.folder import FolderWriter, read_log, replacing
 
 
 class SampleLog(FolderWriter):
@@ -33,27 +32,29 @@ class SampleLog(FolderWriter):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         """Drop what an interrupted run wrote after its checkpoint, once no callback can refuse this run any more."""
+        if trainer.global_step != self._first_step or not trainer.is_global_zero:
+            return
         for file in (self._samples, self._means):
-            if trainer.global_step == self._first_step and trainer.is_global_zero and file.is_file():
-                with writing(file):
-                    _cut_back(file, trainer.global_step)
+            if file.is_file():
+                with replacing(file) as stream:
+                    stream.writelines(line for step, line in read_log(file, _with_step) if step <= trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.is_global_zero:
             return
-        rollout, step = outputs["rollout"], trainer.global_step
-        records = [
-            {"step": step, "group": index, **record, "advantage": advantage}
-            for index, group in enumerate(rollout.groups[: self.groups])
-            for record, advantage in zip(
-                completion_records(group, rollout.rewards.names), rollout.advantages[index].tolist(), strict=True
-            )
-        ]
+        rollout = outputs["rollout"]
+        step = trainer.global_step
+        records = []
+        for index, group in enumerate(rollout.groups[: self.groups]):
+            advantages = rollout.advantages[index].tolist()
+            for record, advantage in zip(completion_records(group, rollout.rewards.names), advantages, strict=True):
+                records.append({"step": step, "group": index, **record, "advantage": advantage})
         append_lines(self._samples, records)
         each = {name: _rescaled_means(rollout.rewards.only(k)) for k, name in enumerate(rollout.rewards.names)}
         append_lines(self._means, [{"step": step, "total": _rescaled_means(rollout.rewards), "rewards": each}])
-        for logger in trainer.loggers if records else []:
-            log_table(logger, "samples", [*map(_table_row, records)], step)
+        if records:
+            for logger in trainer.loggers:
+                log_table(logger, "samples", [_table_row(record) for record in records], step)
 
 
 def _table_row(record: dict[str, Any]) -> dict[str, Any]:
@@ -61,36 +62,15 @@ def _table_row(record: dict[str, Any]) -> dict[str, Any]:
     if isinstance(row["prompt"], list):
         row["prompt"] = "\n\n".join(f"{message['role']}: {message.get('content')}" for message in row["prompt"])
     row |= {f"reward/{name}": value for name, value in record["rewards"].items()}
-    if episode := record.get("episode"):
+    episode = record.get("episode")
+    if episode:
         row |= {key: episode[key] for key in ("observation", "turns", "calls")}
         row["errors"] = ", ".join(episode["errors"])
     return row | {f"extra/{name}": value for name, value in record.get("extras", {}).items()}
 
 
-def _cut_back(file: Path, last_step: int) -> None:
-    kept, is_damaged = 0, False
-    with file.open("rb") as lines:
-        for line in lines:
-            step, is_ended = _step_of(line), line.endswith(b"\n")
-            is_wanted = step is not None and step <= last_step
-            kept += len(line) * is_wanted
-            is_damaged |= is_wanted and kept != lines.tell()  # out of order
-            is_damaged |= step is None if is_ended else is_wanted  # a kill can leave an unwanted line unfinished
-    if not is_damaged:
-        os.truncate(file, kept)
-        return
-    keep_damaged(file)
-    with file.open("rb") as lines, replacing(file) as mended:
-        for line in (line.rpartition(b"\0")[2].rstrip() + b"\n" for line in lines):  # a crashed disk leaves NULs
-            if (step := _step_of(line)) is not None and step <= last_step:
-                mended.write(line)
-
-
-def _step_of(line: bytes) -> int | None:
-    try:
-        return int(json.loads(line.decode("utf-8-sig"))["step"])
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return None
+def _with_step(line: str) -> tuple[int, bytes]:
+    return int(json.loads(line)["step"]), f"{line.rstrip()}\n".encode()
 
 
 def _rescaled_means(rewards: Rewards) -> list[float | None]:
@@ -108,9 +88,11 @@ def completion_records(group: Group, reward_names: list[str]) -> Iterator[dict[s
             "truncated": sample.truncated,
             "rewards": dict(zip(reward_names, judgement.rewards, strict=True)),
         }
-        if episode := sample.episode:
-            record["episode"] = {"turns": episode.turns, **vars(episode)}
-        yield record | ({"extras": judgement.extras} if judgement.extras else {})
+        if sample.episode:
+            record["episode"] = {"turns": sample.episode.turns, **vars(sample.episode)}
+        if judgement.extras:
+            record["extras"] = judgement.extras
+        yield record
 
 
 def append_lines(file: Path, records: list[dict[str, Any]]) -> None:

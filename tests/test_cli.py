@@ -205,22 +205,22 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("modle: {group_size: 3}", "Did you mean 'model.group_size'?"),
         ("--advantage dmpo --advantage.divergance kl", "Did you mean 'divergence'?"),
         ("--model.lora.rnak 3", "Did you mean 'rank'?"),
-        ("--model.lora.r 3", "Here that is model.lora.rank."),
-        ("--model.sampler.url http://127.0.0.1:1", "Put --config vllm_server before it."),
+        ("--model.lora.r 3", "no setting 'r'"),
+        ("--model.sampler.url http://127.0.0.1:1", "Choose a sampler or estimator before its options"),
         ("--config vllm_server", "Set model.sampler.url"),
         ("--config vllm_server --model.sampler.url http://127.0.0.1:1,http://127.0.0.1:2", "as a list, '[a, b]'"),
-        ("--model.num_generations 4", "Here that is model.group_size."),
-        ("--model.top_p 0.8", "Training samples the whole distribution"),
+        ("--model.num_generations 4", "docs/migrating.md"),
+        ("--model.top_p 0.8", "model.validation.top_p"),
         ("--model.top_k 50", "model.validation.top_k"),
         ("--advantage bnop", "no advantage 'bnop'. Did you mean 'bnpo'?"),
         ("--advantage my_rewards.py:short", "subclass of AdvantageCallback"),
         ("--advantage.max_weight -1", "must be above 0"),
         ("--model.rewards [corect]", "Did you mean 'correct'?"),
         ("--model.rewards [my_rewards.py:shrot]", "Did you mean 'short'?"),
-        ("--model.rewards correct", "model.rewards must be a list, such as [a, b], not correct."),
-        ("model:\n  learning_rate: 0,001", "Write 0.001, with a decimal point."),
+        ("--model.rewards correct", "Expected a <class 'list'>"),
+        ("model:\n  learning_rate: 0,001", """ "model.learning_rate": Expected a <class 'float'>. Got value: 0,001"""),
         ("model: [", "given.yaml is not valid YAML"),
-        ("--model.loss.kl_estimator k1", "must be one of 'k3_corrected', 'k3', 'k2', not k1."),
+        ("--model.loss.kl_estimator k1", "['k3_corrected', 'k3', 'k2']. Got value: k1"),
         ("--model.group_size 1", "a baseline needs 2 or more"),
         ("--model.temperature 0", "training must explore"),
         ("--model.optimizer adamv", "Did you mean 'adamw'?"),
@@ -239,7 +239,6 @@ def test_a_users_own_model_checkpoint_wins_and_can_be_resumed(fit):
         ("--trainer.val_check_interval 00:01:00:00", "as a duration"),
         ("--trainer.val_check_interval 0", "at least 1 step"),
         ("--trainer.default_root_dir train.jsonl", "is a file"),
-        ("--model.loss.beta 0.1", "model.loss.kl_weight"),
         ("--model.quux 1", "See --help"),
         ("--trainer.precision 64", "Use 32-true or bf16-mixed."),
         ("--trainer.strategy fspd", "fspd"),
@@ -271,11 +270,32 @@ def test_a_mistake_gets_one_line_before_the_model_loads(fit, tiny, tmp_path, cap
     assert message in refusal(capsys, fit, "--model.name", str(weightless), *options)
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("export run out --adaptor", "no setting 'adaptor'. Did you mean 'adapter'?"),
+        ("export run out --dtype float16", "invalid choice: 'float16'"),
+        ("export run", "required: output"),
+        ("report run --outptu=here", "Did you mean 'output'?"),
+        ("recipes one two", "unrecognized arguments: two"),
+        ("--verbose", "There is no command '--verbose'"),
+    ],
+)
+def test_a_mistake_in_any_command_gets_one_line(capsys, command, message):
+    assert message in refusal(capsys, main, command.split())
+
+
 def test_a_limit_of_one_batch_is_not_taken_for_all_of_them():
     """In Python, because whether the command line reads `1` as 1.0 depends on the versions of other libraries."""
     check_flags(Trainer(accelerator="cpu", limit_val_batches=1.0))
     with pytest.raises(RLReasonError, match=r"Set data\.val_limit"):
         check_flags(Trainer(accelerator="cpu", limit_val_batches=1))
+
+
+def test_a_logger_that_cannot_be_made_does_not_show_its_key(fit, capsys):
+    line = refusal(capsys, fit, "--trainer.logger=CometLogger", "--trainer.logger.api_key=planted")
+    assert "comet" in line
+    assert "planted" not in line
 
 
 def test_a_mac_takes_its_cpu_and_says_so_unless_its_gpu_was_asked_for(fit, capsys, monkeypatch):

@@ -248,6 +248,18 @@ def test_lines_out_of_order_or_with_an_endless_step_do_not_block_a_resume(fit):
     assert [line["step"] for line in read_lines(groups)] == [1, 2, 3]
 
 
+def test_a_run_that_was_killed_as_it_wrote_a_line_resumes_with_all_that_it_had_logged(fit):
+    fit()
+    unfinished = {"samples.jsonl": b'{"step": 3, "gro', "groups.jsonl": b'{"st', "metrics.csv": b"3,0."}
+    before = {name: Path("run", name).read_bytes() for name in unfinished}
+    for name, line in unfinished.items():
+        Path("run", name).write_bytes(before[name] + line)
+    fit("--ckpt_path=last", "--trainer.max_steps=3")
+    assert logged_steps() == [1, 2, 3]
+    assert all(Path("run", name).read_bytes().startswith(text) for name, text in before.items())
+    assert not list(Path("run").glob("*.damaged"))
+
+
 def test_a_file_system_without_locks_or_links_gets_a_warning_for_each(fit, capsys, monkeypatch):
     def lacking(*_, **__):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -315,10 +327,10 @@ def test_damaged_logs_do_not_block_a_resume_and_are_kept(fit, capsys):
         metrics.read_bytes().splitlines(True),
     )
     samples.write_bytes(
-        damaged := b"".join([*lines[:3], bytes(900), *lines[3:9], b"[1]\n\xff{\n", *lines[9:], b'{"st'])
+        damaged := b"".join([*lines[:3], bytes(900), b"\n", *lines[3:9], b"[1]\n\xff{\n", *lines[9:], b'{"st'])
     )
     groups.write_bytes(groups.read_bytes().rstrip())
-    metrics.write_bytes(b"".join([b"\xef\xbb\xbf", *rows[:2], b"\xff,x\n", bytes(200_000), *rows[2:], b"4,0."]))
+    metrics.write_bytes(b"".join([b"\xef\xbb\xbf", *rows[:2], b"\xff,x\n", bytes(200_000), b"\n", *rows[2:], b"4,0."]))
     fit("--ckpt_path=last", "--trainer.max_steps=4")
     assert logged_steps() == [line["step"] for line in read_lines(groups)] == [1, 2, 3, 4]
     assert read_metrics("run")[:3] == before
@@ -338,7 +350,9 @@ def test_damaged_logs_do_not_block_a_resume_and_are_kept(fit, capsys):
 )
 def test_metrics_go_on_from_a_file_that_was_saved_again_or_cut_short(tmp_path, recwarn, text, steps):
     (tmp_path / "metrics.csv").write_text(text)
-    CSVMetrics(tmp_path).log_metrics({"a": 7}, 3)
+    logger = CSVMetrics(tmp_path)
+    logger.go_on_from(3)
+    logger.log_metrics({"a": 7}, 3)
     assert read_metrics(tmp_path) == [{"step": step, "a": step + 4} for step in steps]
     assert (tmp_path / "metrics.csv.damaged").exists() == bool(recwarn) == (";" in text)
 

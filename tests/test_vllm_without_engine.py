@@ -19,7 +19,8 @@ from rlreason.policy.encoder import PromptEncoder
 from rlreason.policy.model import Policy
 from rlreason.policy.source import ModelSource
 from rlreason.rollout import Prompt
-from rlreason.sampling import Request, SamplingSettings, VLLMSampler, VLLMServerSampler, vllm_client
+from rlreason.sampling import Request, SamplingSettings, VLLMSampler, VLLMServerSampler
+from rlreason.sampling.vllm import client
 from rlreason.sampling.vllm.client import Client
 from rlreason.sampling.vllm.common import checked_sample, checkpoint_weights
 
@@ -33,7 +34,7 @@ def load(folder, **options):
 @pytest.fixture
 def pauses(monkeypatch):
     seconds = []
-    monkeypatch.setattr(vllm_client, "sleep", seconds.append)
+    monkeypatch.setattr(client, "sleep", seconds.append)
     return seconds
 
 
@@ -136,7 +137,7 @@ def test_a_hung_server_is_reported_after_one_time_limit_however_many_requests_wa
         assert time.monotonic() - started < 2.9
 
 
-@pytest.mark.parametrize(("urls", "said"), [([], "must look like"), (["http://a:1", "http://a:1/v1"], "twice")])
+@pytest.mark.parametrize(("urls", "said"), [([], "needs an address"), (["http://a:1", "http://a:1/v1"], "twice")])
 def test_a_list_of_servers_is_checked(urls, said):
     with pytest.raises(RLReasonError, match=said):
         VLLMServerSampler(urls)

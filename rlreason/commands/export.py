@@ -1,15 +1,15 @@
 """`rlreason export`"""
 
-import argparse
 from pathlib import Path
 
-from rlreason.errors import RLReasonError, require
+from rlreason.commands.parsing import Parser
+from rlreason.errors import require, writing
 
 
 def export(options: list[str]) -> None:
-    parser = argparse.ArgumentParser("rlreason export", description="Turn a checkpoint into a Hugging Face folder.")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, sharded or not, or a run folder for its last")
-    parser.add_argument("output", type=Path, help="the folder to write")
+    parser = Parser(prog="rlreason export", description="Turn a checkpoint into a Hugging Face folder.")
+    parser.add_argument("checkpoint", help="a checkpoint, sharded or not, or a run folder for its last")
+    parser.add_argument("output", help="the folder to write")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not a merged model")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of a whole model")
     parser.add_argument("--base", help="where the model that was trained from is now, if it has moved")
@@ -17,10 +17,9 @@ def export(options: list[str]) -> None:
     parser.add_argument("--push_to_hub", metavar="REPOSITORY", help="also push it to the hub, as in you/model")
     parser.add_argument("--public", action="store_true", help="make that repository public, or allow one that is")
     settings = parser.parse_args(options)
-    output: Path = settings.output
-    require(
-        not output.exists() or (output.is_dir() and not any(output.iterdir())), f"{output} exists. Name a new folder."
-    )
+    output = Path(settings.output)
+    is_empty_folder = output.is_dir() and not any(output.iterdir())
+    require(is_empty_folder or not output.exists(), f"{output} exists. Name a new folder.")
     require(settings.push_to_hub or not settings.public, "--public needs --push_to_hub, to say which repository.")
 
     import torch
@@ -31,10 +30,12 @@ def export(options: list[str]) -> None:
     from rlreason.runtime.checkpoint import find_checkpoint, read_checkpoint, read_header
 
     repository = None if settings.push_to_hub is None else HubRepository(settings.push_to_hub, settings.public)
-    path = find_checkpoint(settings.checkpoint)
-    origin, dtype = read_header(path), getattr(torch, settings.dtype)
+    path = find_checkpoint(Path(settings.checkpoint))
+    origin = read_header(path)
+    dtype = getattr(torch, settings.dtype)
     source = origin["source"]
-    source |= {"name": settings.base or source["name"], "trust_remote_code": settings.trust_remote_code}
+    source["name"] = settings.base or source["name"]
+    source["trust_remote_code"] = settings.trust_remote_code
     if settings.base and Path(settings.base).is_dir():
         source["revision"] = None
     has_adapter = ModelSource.from_dict(source).has_adapter
@@ -42,11 +43,11 @@ def export(options: list[str]) -> None:
     if repository:
         repository.prepare()
     checkpoint = read_checkpoint(path, weights_alone=True)
-    target = {"adapter_folder" if settings.adapter else "model_folder": output.resolve()}
-    try:
-        export_weights(origin, checkpoint["state_dict"], dtype, **target)
-    except OSError as error:
-        raise RLReasonError(f"Cannot write {output}: {error}") from error
+    with writing(output):
+        if settings.adapter:
+            export_weights(origin, checkpoint["state_dict"], dtype, adapter_folder=output.resolve())
+        else:
+            export_weights(origin, checkpoint["state_dict"], dtype, model_folder=output.resolve())
     print(f"Wrote {output} from step {checkpoint['global_step']}.")
     if repository:
         print(f"Pushed it to {repository.push(output, checkpoint['global_step'])}")

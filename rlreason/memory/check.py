@@ -1,6 +1,5 @@
 """Reading a run's plan from its settings, and fitting its cut to the device."""
 
-import logging
 import os
 import warnings
 from dataclasses import replace
@@ -16,14 +15,13 @@ from rlreason.learn.network import new_network
 from rlreason.learn.optimization import Optimization
 from rlreason.memory.advice import shortage
 from rlreason.memory.estimate import Plan, Rollouts, while_sampling, while_training
-from rlreason.policy.shape import ModelShape, model_shape, shape_if_countable
+from rlreason.policy.shape import ModelShape, model_shape
 from rlreason.policy.source import ModelSource
 from rlreason.runtime.distributed import gather
+from rlreason.runtime.precision import compute_dtype
 from rlreason.runtime.strategy import FSDP2Strategy
 from rlreason.sampling import BuiltinSampler, Sampler, VLLMSampler
 from rlreason.sampling.auto import expected_sampler
-
-logger = logging.getLogger(__name__)
 
 _USUAL_PROMPT_TOKENS = 512  # where `data.max_prompt_tokens` is unset
 _CPU_TOKENS = 2048
@@ -40,12 +38,11 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
     builtin = sampler if isinstance(sampler, BuiltinSampler) else None
     can_retry = isinstance(trainer.strategy, SingleDeviceStrategy)
     capacity = min(gather(lambda: device_bytes(trainer)))
-    try:
-        shape = model_shape(module.source)
-    except Exception as error:  # a model that cannot be counted may still train, and loading says why if it cannot
-        logger.info(f"The memory of '{module.source.name}' cannot be estimated ({type(error).__name__}).")
+    shape = model_shape(module.source)
+    if shape is None:
         return Cut(module.micro_batch_tokens or _CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
-    plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trainer.state.fn == "fit")
+    trains = trainer.state.fn == "fit"
+    plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trains)
     if plan.on_gpus:
         rows = builtin.batch_size if builtin else None
         plan = fitted(plan, module.micro_batch_tokens, module.activation_checkpointing, rows)
@@ -58,7 +55,7 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
 
 
 def fitted(plan: Plan, tokens: int | None, checkpointing: bool | None, rows: int | None) -> Plan:
-    """The plan with the fastest cut that its GPU holds. A setting that is not None is kept."""
+    """Return the plan with the fastest cut that its GPU holds. A setting that is not None is kept."""
 
     def trains(tokens: int, checkpointing: bool) -> bool:
         trial = replace(plan, micro_batch_tokens=tokens, activation_checkpointing=checkpointing)
@@ -78,7 +75,7 @@ def fitted(plan: Plan, tokens: int | None, checkpointing: bool | None, rows: int
 
 
 def device_bytes(trainer: Trainer) -> int:
-    """The total memory. What is free varies from run to run, and the cut must not."""
+    """Return the device's total memory. What is free varies from run to run, and the cut must not."""
     device = trainer.strategy.root_device
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
@@ -88,12 +85,16 @@ def device_bytes(trainer: Trainer) -> int:
 def plan_of(
     module: Any, trainer: Trainer, data: Any, shape: ModelShape, capacity: int, needs_reference: bool, trains: bool
 ) -> Plan:
-    """The plan of the run's settings, with a CPU's cut where they leave that unset."""
-    strategy, source, sampling, validation = trainer.strategy, module.source, module.sampling, module.validation
+    """Return the plan of the run's settings, with a CPU's cut where they leave that unset."""
+    strategy = trainer.strategy
+    source = module.source
+    sampling = module.sampling
+    validation = module.validation
     sampler = _sampler(module, trainer)
     held_out = min(max(map(len, data.val_sets.values()), default=0), CHUNK)
-    teacher = module.objective.teacher if trains else None
-    teacher = teacher and ModelSource(str(teacher), trust_remote_code=source.trust_remote_code)
+    teacher = None
+    if trains and module.objective.teacher:
+        teacher = model_shape(ModelSource(str(module.objective.teacher), trust_remote_code=source.trust_remote_code))
     own_weights = new_network(module.objective, shape.width, 0).parameters() if trains else ()
     return Plan(
         shape=shape,
@@ -114,23 +115,26 @@ def plan_of(
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
         on_gpus=strategy.root_device.type == "cuda",
-        teacher=shape_if_countable(teacher) if teacher else None,
+        teacher=teacher,
         objective_weights=sum(weight.numel() for weight in own_weights),
         vocabulary=source.config.get_text_config().vocab_size,
     )
 
 
 def _sampler(module: Any, trainer: Trainer) -> Sampler:
-    dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
-    return expected_sampler(module.sampler, module.source, trainer.strategy.root_device, dtype)
+    return expected_sampler(
+        module.sampler, module.source, trainer.strategy.root_device, compute_dtype(trainer.precision)
+    )
 
 
 def _strategy_name(strategy: Strategy) -> Literal["single", "ddp", "fsdp"]:
-    return "fsdp" if isinstance(strategy, FSDP2Strategy) else "ddp" if isinstance(strategy, DDPStrategy) else "single"
+    if isinstance(strategy, FSDP2Strategy):
+        return "fsdp"
+    return "ddp" if isinstance(strategy, DDPStrategy) else "single"
 
 
 def _optimizer_state(optimization: Optimization) -> Literal["none", "momentum", "adam", "8bit"]:
-    """An optimiser that we do not know counts as AdamW."""
+    """Return the kind of state that the optimiser keeps. One that we do not know counts as AdamW."""
     if optimization.optimizer in ("sgd", "torch.optim.SGD"):
         return "momentum" if optimization.optimizer_options.get("momentum") else "none"
     return "8bit" if optimization.is_8bit else "adam"

@@ -1,7 +1,6 @@
 """Writing trained weights as a Hugging Face folder."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +16,8 @@ from rlreason.policy.encoder import load_processor
 from rlreason.policy.loading import dequantised_weight, fingerprint, load_base, quantised_layers
 from rlreason.policy.lora.adapters import Adapter
 from rlreason.policy.source import ADAPTER_NOTE, ModelSource
+from rlreason.runtime.checkpoint import publish, remove
+from rlreason.runtime.folder import partial_path
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +35,8 @@ def export_weights(
     `origin` is `Policy.origin`. An adapter is merged into the weights that it was trained against: those rounded to
     bfloat16 or NF4, if training rounded them.
     """
-    source, held_as = ModelSource.from_dict(origin["source"]), getattr(torch, origin["dtype"])
+    source = ModelSource.from_dict(origin["source"])
+    held_as = getattr(torch, origin["dtype"])
     source.check()
     model = load_base(replace(source, quantization=None), held_as, _CPU).float()
     found = _round_to_nf4(model, source, held_as) if source.quantization else fingerprint(model)
@@ -62,17 +64,16 @@ def _round_to_nf4(model: Any, source: ModelSource, dtype: torch.dtype) -> str:
     """Give `model` the values that quantising leaves, and return the quantised model's fingerprint."""
     quantised = load_base(source, dtype, _CPU)
     for name, layer in quantised_layers(quantised).items():
-        target, weight = model.get_submodule(name), dequantised_weight(layer)
+        target = model.get_submodule(name)
+        weight = dequantised_weight(layer)
         target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
     return fingerprint(quantised)
 
 
 @contextmanager
 def _writing(folder: Path, source: ModelSource) -> Iterator[Path]:
-    """The folder appears, with the tokenizer, only once it is whole."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    yield partial
-    load_processor(source).save_pretrained(partial)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    """Yield a folder to fill. It gets the tokenizer, and takes the name `folder` only once it is whole."""
+    remove(partial_path(folder))
+    yield partial_path(folder)
+    load_processor(source).save_pretrained(partial_path(folder))
+    publish(folder)

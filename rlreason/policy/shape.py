@@ -1,10 +1,12 @@
 """A model's sizes, counted from its configuration without loading any weights."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from rlreason.policy.lora.adapters import Adapter
 from rlreason.policy.lora.folding import adapted_stacks
 from rlreason.policy.lora.targets import default_targets, expert_stacks
 from rlreason.policy.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 NF4_BYTES = 0.516  # four bits, and a scale for each 64 weights that is itself quantised
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}  # their settings
@@ -48,15 +52,33 @@ class ModelShape:
         return sum(self.caches.values())
 
 
-def model_shape(source: ModelSource) -> ModelShape:
+def model_shape(source: ModelSource) -> ModelShape | None:
+    """Count the model's sizes, once for each source. Return None for a model that cannot be built without weights."""
+    return _cached_shape(source, source.targets_by_name)  # which an older checkpoint turns on in the middle of a run
+
+
+@lru_cache(maxsize=2)  # the policy's and a teacher's
+def _cached_shape(source: ModelSource, _targets_by_name: bool) -> ModelShape | None:
+    try:
+        return _counted_shape(source)
+    except RLReasonError:
+        raise
+    except Exception as error:  # such a model may still train, and loading says why if it cannot
+        logger.info(f"The memory of '{source.name}' cannot be estimated ({type(error).__name__}).")
+        return None
+
+
+def _counted_shape(source: ModelSource) -> ModelShape:
     loader: Any = AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = loader.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
-    config, blocks = source.config.get_text_config(), [_count(b.parameters()) for b in decoder_blocks(model)]
+    config = source.config.get_text_config()
+    blocks = [_count(b.parameters()) for b in decoder_blocks(model)]
     head = model.get_output_embeddings()
     linear = [m for m in model.modules() if (type(m) is nn.Linear or isinstance(m, Conv1D)) and m is not head]
     layers = list(config.per_layer_config)  # where they differ, as Gemma 4's do, the whole configuration will not say
     width = model.get_input_embeddings().weight.size(-1)
+    mlp_width = getattr(layers[0], "intermediate_size", None)
     return ModelShape(
         weights=_count(model.parameters()),
         frozen_vision=_count(vision_weights(model)) if source.sees_images and source.freeze_vision else 0,
@@ -66,25 +88,16 @@ def model_shape(source: ModelSource) -> ModelShape:
         outside_blocks=_count(model.parameters()) - sum(blocks),
         layers=len(blocks),
         width=width,
-        mlp_width=size if isinstance(size := getattr(layers[0], "intermediate_size", None), int) else 4 * width,
+        mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * width,
         caches=_caches(config, layers, width),
         state=sum(_state(module) for module in model.modules() if hasattr(module, "A_log")),
         **_adapter_counts(model, source),  # last, as it puts the adapter into the model
     )
 
 
-def shape_if_countable(source: ModelSource) -> ModelShape | None:
-    try:
-        return model_shape(source)
-    except RLReasonError:
-        raise
-    except Exception:  # a model that cannot be counted may still train, and loading says why if it cannot
-        return None
-
-
 def check_adapter(source: ModelSource) -> None:
     """Try the run's adapter on a model without weights, and say so if NF4 would leave most of them unpacked."""
-    shape = shape_if_countable(source) if source.has_adapter or source.quantization else None
+    shape = model_shape(source) if source.has_adapter or source.quantization else None
     if shape and source.quantization and shape.experts:
         size = shape.linear * NF4_BYTES + (shape.weights - shape.linear) * 2
         rank_zero_warn(
@@ -110,17 +123,21 @@ def _adapter_counts(model: Any, source: ModelSource) -> dict[str, int]:
 
 
 def _caches(config: Any, layers: list[Any], width: int) -> dict[int | None, int]:
-    kinds, sizes = getattr(config, "layer_types", None), Counter[int | None]()
-    for number, layer in enumerate(layers[: len(layers) - (getattr(config, "num_kv_shared_layers", None) or 0)]):
-        kind, heads = kinds[number] if kinds else "sliding_attention", getattr(layer, "num_attention_heads", None)
+    kinds = getattr(config, "layer_types", None)
+    sizes = Counter[int | None]()
+    sharing = getattr(config, "num_kv_shared_layers", None) or 0  # the last layers reuse earlier ones' keys
+    for number, layer in enumerate(layers[: len(layers) - sharing]):
+        kind = kinds[number] if kinds else "sliding_attention"
+        heads = getattr(layer, "num_attention_heads", None)
         if heads and kind in ATTENTION_TYPES:
             window = getattr(layer, _WINDOWS[kind], None) if kind in _WINDOWS else None
             key_heads = getattr(layer, "num_key_value_heads", None) or heads
-            sizes[window or None] += 2 * key_heads * (getattr(layer, "head_dim", None) or width // heads)
+            head_width = getattr(layer, "head_dim", None) or width // heads
+            sizes[window or None] += 2 * key_heads * head_width
     return dict(sizes)
 
 
 def _state(mixer: Any) -> int:
-    """Gated DeltaNet and Mamba both keep a vector for each of their output's features."""
+    """Count a recurrent layer's state. Gated DeltaNet and Mamba both keep a vector for each output feature."""
     depth = getattr(mixer, "head_k_dim", None) or getattr(mixer, "ssm_state_size", 0)
     return depth * getattr(getattr(mixer, "out_proj", None), "in_features", 0)

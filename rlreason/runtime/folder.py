@@ -5,14 +5,16 @@ import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
 
 from rlreason.errors import RLReasonError, require, writing
+
+T = TypeVar("T")
 
 _locked: set[Path] = set()  # by this process, which would release a lock by closing its file a second time
 
@@ -29,18 +31,18 @@ class FolderLog:
     """A logger whose file in the run folder outlives the run."""
 
     def go_on_from(self, step: float) -> None:
-        """What earlier runs logged after `step` is to be dropped, and nothing else."""
+        """Drop what earlier runs logged after `step`, and nothing else, when the log is next written."""
 
 
 def run_folder(setting: str | Path) -> Path:
-    """Absolute, as a user's code may call `os.chdir`."""
+    """Return the folder as an absolute path, as a user's code may call `os.chdir`."""
     require("://" not in str(setting), f"trainer.default_root_dir must be a local or mounted folder, not {setting}.")
     return Path(setting).expanduser().absolute()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases this kind of lock when the process ends, however it ends, and no child inherits it."""
+    """Keep other runs out of the folder. The lock ends with the process, however it ends, and no child inherits it."""
     if folder in _locked:
         yield
         return
@@ -49,7 +51,7 @@ def locked(folder: Path) -> Iterator[None]:
         file = (folder / ".lock").open("a")
     with file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # on GPFS, `flock` would hold for one machine only
         except (BlockingIOError, PermissionError):
             raise RLReasonError(
                 f"Another run is writing to {folder}. Stop it first, or choose another trainer.default_root_dir."
@@ -69,7 +71,7 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[IO[Any]]:
-    """A stream of bytes that becomes `file` once it is whole."""
+    """Open a stream of bytes that becomes `file` once it is whole."""
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial_path(file).open("wb") as stream:
@@ -78,24 +80,33 @@ def replacing(file: Path) -> Iterator[IO[Any]]:
 
 
 def unused_path(path: Path) -> Path:
-    """`path`, or if that is taken `path-2`, and so on."""
+    """Return `path`, or if that is taken `path-2`, and so on."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def new_folder(path: Path) -> Path:
-    """Made at an unused path, so that two processes never get the same one."""
+    """Make a folder at an unused path. Two processes never get the same one."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         while True:
+            folder = unused_path(path)
             with suppress(FileExistsError):
-                (folder := unused_path(path)).mkdir()
+                folder.mkdir()
                 return folder
 
 
-def keep_damaged(log: Path) -> None:
-    """Before a log is written again without its unreadable lines."""
-    copy = unused_path(log.with_name(f"{log.name}.damaged"))
-    with writing(copy):
-        shutil.copyfile(log, copy)
-    warnings.warn(f"{log} is damaged, and goes on with its readable lines. {copy.name} is as it was.", stacklevel=1)
+def read_log(log: Path, parse: Callable[[str], T], skip: int = 0) -> Iterator[T]:
+    """Parse the lines of a log that will be written again. If any is unreadable, keep a copy of the log as it is."""
+    is_damaged = False
+    with log.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        for line in itertools.islice(lines, skip, None):
+            try:
+                yield parse(line)
+            except Exception:  # a damaged line can raise almost anything
+                is_damaged |= line.endswith("\n")  # a kill can leave the last line unfinished
+    if is_damaged:
+        copy = unused_path(log.with_name(f"{log.name}.damaged"))
+        with writing(copy):
+            shutil.copyfile(log, copy)
+        warnings.warn(f"{log} is damaged, and goes on with its readable lines. {copy.name} is as it was.", stacklevel=1)

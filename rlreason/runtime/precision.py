@@ -8,6 +8,15 @@ import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 
+def compute_dtype(precision: str) -> torch.dtype:
+    return torch.float32 if precision == "32-true" else torch.bfloat16
+
+
+def weight_dtype(precision: str, has_adapter: bool) -> torch.dtype:
+    """Return the dtype of the model's own weights. If they train, bfloat16 would round most of RL's updates away."""
+    return torch.float32 if precision == "bf16-mixed" and not has_adapter else compute_dtype(precision)
+
+
 def default_precision(accelerator: Any = "auto", devices: Any = 1) -> str:
     """Return `bf16-mixed` if all the cards that these Trainer settings choose have native bfloat16, else `32-true`."""
     may_use_cuda = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
@@ -32,7 +41,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def deterministic(device: torch.device, strictly: bool = False) -> Iterator[None]:
-    """Inside, CUDA takes the kernels that add in a fixed order. An operator with none warns or, `strictly`, raises."""
+    """Make CUDA take the kernels that add in a fixed order. An operator with none warns or, `strictly`, raises."""
     if device.type != "cuda":
         yield
         return

@@ -39,9 +39,10 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         module: Any = self.lightning_module
-        for unit in module.modules() if module.trainer.interrupted else []:
-            if isinstance(unit, FSDPModule):
-                unit.reshard()  # a pass that failed has left its weights gathered
+        if module.trainer.interrupted:  # a pass that failed has left its weights gathered
+            for unit in module.modules():
+                if isinstance(unit, FSDPModule):
+                    unit.reshard()
         return Strategy.lightning_module_state_dict(self)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -64,7 +65,8 @@ class FSDP2Strategy(ModelParallelStrategy):
             checkpoints.remove(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Checkpoint:
-        path, read = Path(checkpoint_path), {}
+        path = Path(checkpoint_path)
+        read: Checkpoint = {}
         gather(lambda: read.update(checkpoints.read_checkpoint(path, self.global_rank, self.world_size)))
         return read
 

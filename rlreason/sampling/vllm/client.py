@@ -32,12 +32,15 @@ class Client:
                     return json.loads(answer) if response.headers.get_content_type() == "application/json" else None
             except HTTPError as error:
                 said = " ".join(error.read(500).decode(errors="replace").split())
-                fault, may_pass = f"answered {route} with {error.code} {said}", error.code >= 500
+                fault = f"answered {route} with {error.code} {said}"
+                is_transient = error.code >= 500
             except TimeoutError:
-                fault, may_pass = f"did not answer {route} within model.sampler.timeout ({self.timeout:g} s)", False
+                fault = f"did not answer {route} within model.sampler.timeout ({self.timeout:g} s)"
+                is_transient = False
             except (OSError, HTTPException) as error:
-                fault, may_pass = f"is unreachable ({getattr(error, 'reason', error)})", True
-            if not may_pass or attempt == self.retries:
+                fault = f"is unreachable ({getattr(error, 'reason', error)})"
+                is_transient = True
+            if not is_transient or attempt == self.retries:
                 break
             warnings.warn(str(self.failure(fault, "Trying again.")), stacklevel=1)  # shown once, for all threads
             sleep(min(2**attempt, 30))

@@ -60,14 +60,15 @@ class VLLMServerSampler(Sampler):
 
     def __init__(
         self,
-        url: list[str] | str,
+        url: list[str] | str = "",
         shared_folder: str | None = None,
         timeout: float = 1200.0,
         retries: int = 6,
         concurrency: int = 256,
     ) -> None:
+        require(url, "The server sampler needs an address. Set model.sampler.url, such as http://host:8000.")
         urls = [url] if isinstance(url, str) else url
-        for each in urls or [""]:
+        for each in urls:
             hint = " Give several as a list, '[a, b]'." if each.count("://") > 1 else ""
             require(_URL.fullmatch(each), f"model.sampler.url must look like http://host:8000, unlike '{each}'.{hint}")
         urls = [each.rstrip("/").removesuffix("/v1") for each in urls]
@@ -75,7 +76,8 @@ class VLLMServerSampler(Sampler):
         require(timeout > 0 and concurrency > 0, "model.sampler.timeout and concurrency must be above 0.")
         require(retries >= 0, f"model.sampler.retries must be 0 or more, not {retries}.")
         self.shared_folder = Path(shared_folder).expanduser().absolute() if shared_folder else None
-        self.concurrency, self.engines = concurrency, len(urls)
+        self.concurrency = concurrency
+        self.engines = len(urls)
         self._clients = [Client(each, timeout, retries) for each in urls]
 
     def check(self, source: ModelSource) -> None:
@@ -101,8 +103,9 @@ class VLLMServerSampler(Sampler):
     @contextmanager
     def serving(self, weights_changed: bool) -> Iterator[None]:
         lost = self._lost()
-        for sender in (self._nccl[index] for index in lost if self._nccl):
-            sender.close()
+        if self._nccl:
+            for index in lost:
+                self._nccl[index].close()
         if lost or weights_changed:
             self._sync()
         yield
@@ -122,8 +125,10 @@ class VLLMServerSampler(Sampler):
             pool.shutdown(wait=False, cancel_futures=True)  # waiting for a hung server again would outlast other ranks
 
     def play(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
-        """Each episode goes on as soon as it can, so none waits for another's long turn or slow tool."""
-        draw, pool, playing = self._drawing(requests, settings), ThreadPoolExecutor(self.concurrency), len(requests)
+        """Play the episodes. Each goes on as soon as it can, so none waits for another's long turn or slow tool."""
+        draw = self._drawing(requests, settings)
+        pool = ThreadPoolExecutor(self.concurrency)
+        playing = len(requests)
         ready: SimpleQueue[tuple[Partner, Future[Sample] | None]] = SimpleQueue()  # with a turn, or else a reply
 
         def ask(request: Request) -> None:
@@ -131,17 +136,26 @@ class VLLMServerSampler(Sampler):
             assert partner
             pool.submit(draw, request).add_done_callback(lambda turn: ready.put((partner, turn)))
 
+        def replied(partner: Partner, _: object) -> None:
+            ready.put((partner, None))
+
         try:
             for first in requests:
                 ask(first)
             while playing:
                 partner, turn = ready.get()
-                if turn and (reply := partner.hear(turn.result())):
-                    reply.add_done_callback(partial(lambda partner, _: ready.put((partner, None)), partner))
-                elif not turn and (request := partner.next_request()):
-                    ask(request)
+                if turn:
+                    reply = partner.hear(turn.result())
+                    if reply:
+                        reply.add_done_callback(partial(replied, partner))
+                    else:
+                        playing -= 1
                 else:
-                    playing -= 1
+                    request = partner.next_request()
+                    if request:
+                        ask(request)
+                    else:
+                        playing -= 1
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -157,7 +171,8 @@ class VLLMServerSampler(Sampler):
 
     def _check_server(self, source: ModelSource, client: Client) -> None:
         config = client.call("/server_info?config_format=json")["vllm_config"]
-        model, lora = config["model_config"], config["lora_config"]
+        model = config["model_config"]
+        lora = config["lora_config"]
         wanted_rank = source.lora.rank if source.lora else 1
         for fits, flags in [
             (model["logprobs_mode"] == "processed_logprobs", "--logprobs-mode processed_logprobs"),
@@ -175,7 +190,7 @@ class VLLMServerSampler(Sampler):
             raise client.failure("holds an earlier run's weights, not the adapter's base", "Restart it.")
 
     def _lost(self) -> list[int]:
-        """The servers that do not hold the weights that were last sent. All ranks call this."""
+        """Return the servers that do not hold the weights that were last sent. All ranks call this."""
 
         def find() -> list[int]:
             return [index for index, held in enumerate(self._on_all(_served_version)) if held != self._version]
@@ -183,7 +198,8 @@ class VLLMServerSampler(Sampler):
         return gather(find if rank() == 0 else list)[0]
 
     def _sync(self) -> None:
-        policy, self._version = self.policy, None
+        policy = self.policy
+        self._version = None
         # The version goes first, so that a restart at any later moment shows.
         version = f"{_ADAPTER if policy.adapter else _FULL_WEIGHTS}-{uuid.uuid4().hex}"
         on_rank_zero(lambda: self._on_all(lambda each: each.call("/update_weight_version", {"new_version": version})))
@@ -194,12 +210,17 @@ class VLLMServerSampler(Sampler):
 
     def _send_by_folder(self, weights: Weights) -> None:
         folder = self._write(weights)
-        adapter = "/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
-        whole = "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
-        self._on_all(lambda client: client.call(*adapter if self.policy.adapter else whole))
+        body: dict[str, Any]
+        if self.policy.adapter:
+            route = "/v1/load_lora_adapter"
+            body = {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
+        else:
+            route = "/collective_rpc"
+            body = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        self._on_all(lambda client: client.call(route, body))
 
     def _write(self, weights: Weights) -> str:
-        """Under a new name each time, so that no cache of a network file system can serve the old files."""
+        """Write the weights to a new folder, so that no cache of a network file system can serve the old files."""
         assert self.shared_folder
         try:
             if self._folder:
@@ -221,9 +242,10 @@ class VLLMServerSampler(Sampler):
         return str(folder)
 
     def _drawing(self, requests: Sequence[Request], settings: SamplingSettings) -> Callable[[Request], Sample]:
-        """For these requests and their episodes' later turns, from any thread."""
+        """Return a function that draws these requests, and their episodes' later turns, from any thread."""
         # In runs, so that a group and an episode stay with the server that has their beginning in its cache.
-        share, first = len(requests), rank() * len(requests)
+        share = len(requests)
+        first = rank() * len(requests)
         servers = {
             id(request.partner or request): self._clients[place * len(self._clients) // (share * world_size())]
             for place, request in enumerate(requests, start=first)
@@ -234,7 +256,8 @@ class VLLMServerSampler(Sampler):
         failures: list[SamplerError] = []
 
         def draw(request: Request) -> Sample:
-            body, params = bodies[id(request.prompt)], sampling_params(self.policy, settings, request)
+            body = bodies[id(request.prompt)]
+            params = sampling_params(self.policy, settings, request)
             body = body | {"token_ids": [*body["token_ids"], *request.history], "sampling_params": params}
             if failures:
                 raise failures[0]
