@@ -13,8 +13,12 @@ SMALL = [
 SMALL += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
 
 
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, section=None):
+    """The language and the text of each fenced block on the page, or in one of its sections."""
+    text = page.read_text()
+    if section:
+        (text,) = re.findall(rf"(?ms)^## {section}$(.*?)(?=^## |\Z)", text)
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def examples(stem):

@@ -28,6 +28,7 @@ from rlreason.learn.loss import TokenScores
 from rlreason.objectives import Clipped
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LOGGERS = blocks(ROOT / "docs/metrics.md", "Loggers")  # test_loggers.py runs these
 
 
 def named_in_first_column(text):
@@ -42,7 +43,8 @@ def run_command(words, tiny):
         CLI(words[1:])
     else:
         local = ["--data.train=train.jsonl", "--data.val=test.jsonl"] if "math" in line else []
-        main([*words, f"--model.name={tiny('vision' if 'vision' in line else 'llama')}", *SMALL, *local])
+        rewards = ["--model.rewards=[my_rewards.py:short]"] if "Cautious" in line else []  # no random model is correct
+        main([*words, f"--model.name={tiny('vision' if 'vision' in line else 'llama')}", *SMALL, *local, *rewards])
 
 
 @pytest.fixture
@@ -55,19 +57,20 @@ def users_folder(tmp_path, monkeypatch):
     Path("my_rewards.py").write_text(short.replace("limit=200", "limit=3"))  # so that both of its values occur
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p.stem != "loggers"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
 def test_a_pages_examples_run_in_order(page, tiny, users_folder, request):
-    """test_loggers.py runs the page on loggers."""
     hub = request.getfixturevalue("hub") if "--push_to_hub" in page.read_text() else None
-    if page.stem == "reports":
+    if page.stem == "metrics":
         for folder in ("bnpo", "grpo"):
             run_command(
                 ["fit", "--config=quickstart", f"--advantage={folder}", f"--trainer.default_root_dir=runs/{folder}"],
                 tiny,
             )
-    if page.stem == "prompts":
+    if page.stem == "models":
         Path("think.jinja").write_text(dict(blocks(page))["jinja"])
     for language, text in blocks(page):
+        if (language, text) in LOGGERS:
+            continue
         if name := re.match(r"# (\w+\.(py|yaml))\n", text):
             Path(name[1]).write_text(text)
         if language == "python":
@@ -85,27 +88,29 @@ def test_a_pages_examples_run_in_order(page, tiny, users_folder, request):
                     runpy.run_path(line.split()[1], run_name="__main__")
     if page.stem == "README":
         assert "median/step" in read_metrics("runs/median")[1]
-    elif page.stem == "estimators":
-        assert "running/baseline/correct" in read_metrics("runs/clamped")[1]
-    elif page.stem == "objectives":
-        assert read_metrics("runs/cautious")[-1]["objective/drift"] >= 0
+    elif page.stem == "algorithms":
         assert "objective/teacher_kl" in read_metrics("runs/distilled")[-1]
-    elif page.stem == "curriculum":
+    elif page.stem == "extending":
+        assert "running/baseline/correct" in read_metrics("runs/clamped")[1]
         assert "curriculum/retired" in read_metrics("runs/retiring")[1]
+        before, after = (row["objective/drift"] for row in read_metrics("runs/cautious")[1:])
+        assert before < 1e-12 < after  # the policy starts as the reference, which stays behind when it moves
+    elif page.stem == "code":
+        assert "episode/turns" in read_metrics("runs/python-tool")[-1]
     elif page.stem == "tools":
-        assert all("episode/turns" in read_metrics(f"runs/{run}")[-1] for run in ("tool", "guessing", "python-tool"))
-    elif page.stem == "reproducibility":
+        assert all("episode/turns" in read_metrics(f"runs/{run}")[-1] for run in ("tool", "guessing"))
+    elif page.stem == "training":
         assert read_lines("runs/whole/samples.jsonl") == read_lines("runs/cut/samples.jsonl")
-    elif page.stem == "how-to":
         assert Path("best-model/model.safetensors").exists()
         assert ["model.safetensors" in each.files for each in hub.repositories.values()] == [True, True]
         options = ["--trainer.val_check_interval=1", "--trainer.max_steps=9", "--model.learning_rate=0"]
+        options += ["--trainer.default_root_dir=runs/stop"]
         main(["fit", "--config=quickstart", "--config=stop.yaml", f"--model.name={tiny()}", *SMALL, *options])
-        assert read_metrics("runs/quickstart")[-1]["step"] == 4  # the first sets the best, and three fail to beat it
+        assert read_metrics("runs/stop")[-1]["step"] == 4  # the first sets the best, and three fail to beat it
 
 
 def test_the_manuals_samplers_agree_with_the_trainer_and_with_each_other(tiny, tmp_path):
-    names = examples("samplers")
+    names = examples("extending")
 
     class Engine(names["WithOwnCopy"]):
         def sample(self, *request):
@@ -121,7 +126,7 @@ def test_the_manuals_samplers_agree_with_the_trainer_and_with_each_other(tiny, t
 
 
 def test_the_manuals_estimator_with_state_resumes_exactly_inside_two_wrappers(tiny, tmp_path):
-    names = examples("estimators")
+    names = examples("extending")
 
     def wrapped():
         return names["Clamped"](Decomposed(names["RunningBaseline"](0.5)))
@@ -133,14 +138,14 @@ def test_the_manuals_estimator_with_state_resumes_exactly_inside_two_wrappers(ti
 
 @pytest.mark.parametrize("name", ["Cautious", "Forks", "LearntBaseline"])
 def test_the_manuals_objectives_do_not_depend_on_the_micro_batches(tiny, tmp_path, name):
-    objective, options = examples("objectives")[name], {"passes_per_rollout": 2, "optimizer": "sgd"}
+    objective, options = examples("extending")[name], {"passes_per_rollout": 2, "optimizer": "sgd"}
     whole, cut = (fit(tiny(), tmp_path, objective=objective(), micro_batch_tokens=n, **options) for n in (2048, 1))
     for actual, expected in zip(cut.gradients, whole.gradients, strict=True):
         assert_same(actual, expected)
 
 
 def test_the_manuals_group_loss_does_not_depend_on_the_micro_batches(tiny, tmp_path):
-    even = examples("estimators")["Even"]
+    even = examples("extending")["Even"]
     whole, cut = (fit(tiny(), tmp_path, even(), micro_batch_tokens=tokens) for tokens in (2048, 1))
     assert whole.rollouts[0].metrics["even/loss"] > 0
     assert_same(cut.gradients[0], whole.gradients[0])
@@ -151,7 +156,7 @@ def test_the_manuals_group_loss_does_not_depend_on_the_micro_batches(tiny, tmp_p
     [("token_mean", "k3_corrected"), ("sequence_mean", "k2"), ("sequence_sum", "k3"), ("constant", "k3_corrected")],
 )
 def test_the_loss_is_the_manuals_equation(aggregation, kl_estimator):
-    """The symbols are those of docs/loss.md."""
+    """The symbols are those of docs/algorithms.md."""
     lengths, advantages, limit = torch.tensor([6, 3, 5, 6]), torch.tensor([1.5, -0.5, 0.0, -2.0]), 8
     mask = torch.arange(6) < lengths[:, None]
     probabilities = torch.rand(5, 4, 6, generator=torch.Generator().manual_seed(0))
@@ -179,8 +184,8 @@ def test_the_reference_lists_exactly_the_public_names():
 
 
 @pytest.mark.parametrize("kind", ["Prompt", "Request", "Sample", "SamplingSettings", *HANDED])
-def test_the_page_on_samplers_lists_exactly_the_public_members(kind):
-    (table,) = re.findall(rf"(?ms)^\| `{kind}` \| Meaning \|$(.*?)\n\n", (ROOT / "docs/samplers.md").read_text())
+def test_the_section_on_samplers_lists_exactly_the_public_members(kind):
+    (table,) = re.findall(rf"(?ms)^\| `{kind}` \| Meaning \|$(.*?)\n\n", (ROOT / "docs/extending.md").read_text())
     members = HANDED.get(kind) or inspect.get_annotations(getattr(import_module("rlreason.sampling"), kind))
     assert sorted(named_in_first_column(table)) == sorted(members)
 

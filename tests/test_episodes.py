@@ -84,7 +84,7 @@ def test_a_resumed_run_is_the_same_to_the_bit_however_long_the_replies_take(tiny
 
 
 def test_a_users_sampler_that_knows_nothing_of_episodes_plays_them(tiny, tmp_path):
-    run = fit(tiny(), tmp_path, sampler=examples("samplers")["OneByOne"](), data={"max_prompt_tokens": 45}, **CHATTER)
+    run = fit(tiny(), tmp_path, sampler=examples("extending")["OneByOne"](), data={"max_prompt_tokens": 45}, **CHATTER)
     assert max(sample.episode.turns for sample in samples_of(run)) > 2
     assert max(len(sample.token_ids) for sample in samples_of(run)) <= 70
     assert largest_episode_gap(plain_model(tiny()), run.rollouts[0].groups) < 1e-5

@@ -26,7 +26,7 @@ from rlreason.cli import main
 from rlreason.problem import Episode
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-PAGE = blocks(ROOT / "docs/loggers.md")
+PAGE = blocks(ROOT / "docs/metrics.md", "Loggers")
 MARKUP = "</td><b>b</b> *c* ![d](e.png) &amp; |\n\n```\n    x = 1\n```\n# h"
 SECRET = "s3cr3t-value"
 SETTINGS = f"""

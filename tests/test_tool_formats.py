@@ -79,7 +79,7 @@ BRACKETS = {
         "content": {},
     },
 }
-PAGE = Path(__file__).parents[1] / "docs/tool-formats.md"
+PAGE = Path(__file__).parents[1] / "docs/tools.md"
 
 
 class Model:
