@@ -35,6 +35,7 @@ from rlreason.data.module import ProblemData, ValidationBatch, observe, steps_ah
 from rlreason.envs import Rules
 from rlreason.errors import RLReasonError, Stopped, out_of_memory_advice, require
 from rlreason.learn.criterion import Criterion
+from rlreason.learn.cut import CPU_ROWS, CPU_TOKENS
 from rlreason.learn.loss import PolicyLoss
 from rlreason.learn.network import OwnWeights
 from rlreason.learn.optimization import Optimization
@@ -67,8 +68,9 @@ class ReasoningModule(LightningModule):
     Args:
         name: A hub id or a folder: a causal language model, a vision-language model, or a LoRA adapter for one.
         revision: A hub model's branch, tag or commit; by default its main branch.
-        rewards: Each `correct`, `format`, `length`, `quality`, `feasible`, `file.py:function`, or a mapping with
-            `function` and any of `name`, `weight`, `range` and `options`. By default, those that suit the data.
+        rewards: Each `correct`, `format`, `length`, `quality`, `feasible`, `tests`, `environment`, `file.py:function`,
+            a reward model's hub id or folder, or a mapping with `function` and any of `name`, `weight`, `range` and
+            `options`. By default, those that suit the data.
         answer_marker: Where the final answer is: `boxed`, after a text such as `Answer:`, in a tag such as `<answer>`,
             the `last_number`, or the `whole` completion.
         verifier_timeout: The seconds that `correct` may spend on one answer.
@@ -387,6 +389,9 @@ class ReasoningModule(LightningModule):
             self.policy = load(
                 self.encoder, precision=precision, keep_initial_adapter=self._needs_reference, compiles=compiles
             )
+        if not self.policy.fast:  # the estimate of memory counts no padding, whole logits or copies of the cache
+            cautious = {"micro_batch_tokens": CPU_TOKENS, "rows": CPU_ROWS}
+            self._cut.lower_to(cautious, self.micro_batch_tokens, self.activation_checkpointing)
         self.policy.activation_checkpointing = self._cut.activation_checkpointing
         if self._needs_reference and not self.reference and not self.policy.adapter:
             self.reference = load(self.encoder, precision=precision, frozen=True)
@@ -522,7 +527,7 @@ class ReasoningModule(LightningModule):
         self.rollouts = self._new_rollouts()
         self.rollouts.load_state_dict(checkpoint.get(checkpoints.PENDING))
         stored_cut = checkpoint[checkpoints.HEADER].get("cut", {})
-        self._cut.resume(stored_cut, self.micro_batch_tokens, self.activation_checkpointing)
+        self._cut.lower_to(stored_cut, self.micro_batch_tokens, self.activation_checkpointing)
         self.policy.activation_checkpointing = self._cut.activation_checkpointing
         objective = checkpoint.get(checkpoints.OBJECTIVE, {})
         self._own_weights.load(objective.get("name"), objective.get("weights", {}))

@@ -11,6 +11,7 @@ import pytest
 import support
 import torch
 from engine_support import assert_plain_logprobs, assert_plain_samples, decode, load, requests_of
+from exactness_support import assert_plain_dmpo_gradients
 from gpu_stand_ins import DEVICE, HAS_GPU, gpu_path
 from process_support import assert_same_runs, fit_options, free_port, started
 from resume_support import KINDS, assert_resumes_exactly

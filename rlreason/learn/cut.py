@@ -15,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+CPU_TOKENS = 2048
+CPU_ROWS = 128
+
 
 @dataclass
 class Cut:
@@ -37,8 +40,8 @@ class Cut:
             "rows": self.sampler.rows if self.sampler else None,
         }
 
-    def resume(self, stored: dict[str, Any], micro_batch_tokens: int | None, checkpointing: bool | None) -> None:
-        """Take each stored value that needs less memory, where the run's own setting is None."""
+    def lower_to(self, stored: dict[str, Any], micro_batch_tokens: int | None, checkpointing: bool | None) -> None:
+        """Take each value of another cut's state that needs less memory, where the run's own setting is None."""
         if micro_batch_tokens is None and "micro_batch_tokens" in stored:
             self.micro_batch_tokens = min(self.micro_batch_tokens, stored["micro_batch_tokens"])
         if checkpointing is None and stored.get("activation_checkpointing"):

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from rlreason.data.module import CHUNK
-from rlreason.learn.cut import Cut
+from rlreason.learn.cut import CPU_ROWS, CPU_TOKENS, Cut
 from rlreason.learn.network import new_network
 from rlreason.learn.optimization import Optimization
 from rlreason.memory.advice import shortage
@@ -24,8 +24,6 @@ from rlreason.sampling import BuiltinSampler, Sampler, VLLMSampler
 from rlreason.sampling.auto import expected_sampler
 
 _USUAL_PROMPT_TOKENS = 512  # where `data.max_prompt_tokens` is unset
-_CPU_TOKENS = 2048
-_CPU_ROWS = 128
 _GPU_TOKENS = (16384, 12288, 8192, 6144, 4096, 2048, 1024, 512)
 _GPU_ROWS = (512, 384, 256, 192, 128, 96, 64, 48, 32, 16, 8, 4, 2, 1)
 _BUSY_TOKENS = 4096  # smaller passes cost a GPU more time than activation checkpointing does
@@ -40,7 +38,7 @@ def choose_cut(module: Any, needs_reference: bool) -> Cut:
     capacity = min(gather(lambda: device_bytes(trainer)))
     shape = model_shape(module.source)
     if shape is None:
-        return Cut(module.micro_batch_tokens or _CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
+        return Cut(module.micro_batch_tokens or CPU_TOKENS, bool(module.activation_checkpointing), builtin, can_retry)
     trains = trainer.state.fn == "fit"
     plan = plan_of(module, trainer, trainer.datamodule, shape, capacity, needs_reference, trains)
     if plan.on_gpus:
@@ -106,12 +104,12 @@ def plan_of(
         nf4=bool(source.quantization),
         reference=needs_reference,
         optimizer_state=_optimizer_state(module.optimization),
-        micro_batch_tokens=module.micro_batch_tokens or _CPU_TOKENS,
+        micro_batch_tokens=module.micro_batch_tokens or CPU_TOKENS,
         activation_checkpointing=bool(module.activation_checkpointing),
         prompt_tokens=data.max_prompt_tokens or _USUAL_PROMPT_TOKENS,
         training=Rollouts(data.prompts_per_step, sampling.count, sampling.max_new_tokens) if trains else None,
         validation=Rollouts(held_out, validation.count, validation.max_new_tokens) if held_out or not trains else None,
-        batch_size=(sampler.batch_size or _CPU_ROWS) if isinstance(sampler, BuiltinSampler) else None,
+        batch_size=(sampler.batch_size or CPU_ROWS) if isinstance(sampler, BuiltinSampler) else None,
         gpu_memory_utilization=sampler.gpu_memory_utilization if isinstance(sampler, VLLMSampler) else None,
         sleep=sampler.sleep if isinstance(sampler, VLLMSampler) else True,
         on_gpus=strategy.root_device.type == "cuda",

@@ -32,7 +32,7 @@ from rlreason.policy.lora.folding import adapter_folded, sibling_layers
 from rlreason.policy.source import ModelSource
 from rlreason.problem import Problem
 from rlreason.runtime.distributed import is_sharded, shard, whole_weights, without_gathering
-from rlreason.runtime.precision import deterministic
+from rlreason.runtime.precision import compute_dtype, deterministic, weight_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -78,9 +78,8 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder, self.source, self.device, self.compiles = encoder, encoder.source, device, compiles
-        self.compute_dtype = torch.float32 if precision == "32-true" else torch.bfloat16
-        # Weights that train stay in float32: in bfloat16 most updates at RL's learning rates would round away.
-        dtype = torch.float32 if precision == "bf16-mixed" and not self.source.has_adapter else self.compute_dtype
+        self.compute_dtype = compute_dtype(precision)
+        dtype = weight_dtype(precision, self.source.has_adapter)
         # Left in their stored dtype, the weights are one file mapping that all ranks share until each takes its shards.
         mapped = mesh is not None and not self.source.quantization
         self.model = load_base(self.source, None if mapped else dtype, torch.device("cpu") if mapped else device)

@@ -16,13 +16,9 @@ import torch.fx.experimental._config as shape_settings
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-<<<<<<< HEAD:rlreason/policy/fast/compiling.py
 from rlreason.policy.fast.kernels.check import compare, reason_for
 from rlreason.policy.fast.layout import layout_of
 from rlreason.policy.fast.replay import Replay, tensors_in, watched_inductor, watching
-=======
-from rlreason.policy.fast.kernels.check import compare, reason_for
->>>>>>> small:rlreason/policy/fast/compiling.py
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 from rlreason.errors import is_out_of_memory
-<<<<<<< HEAD:rlreason/policy/fast/kernels/check.py
 from rlreason.policy.fast.kernels.forms import PLAIN, Kernels
 from rlreason.policy.fast.kernels.types import PAGE, HeadOptions, Kind, LayerShape, Pages, Reach, Text
 from rlreason.runtime.precision import deterministic
-=======
-from rlreason.policy.fast.kernels.forms import PLAIN, Kernels
-from rlreason.policy.fast.kernels.types import PAGE, HeadOptions, Kind, LayerShape, Pages, Reach, Text
->>>>>>> small:rlreason/policy/fast/kernels/check.py
 
 # The plain forms run in float32, from the same rounded inputs. So these bound one kernel's own rounding.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.03}
