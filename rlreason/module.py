@@ -389,7 +389,7 @@ class ReasoningModule(LightningModule):
             self.policy = load(
                 self.encoder, precision=precision, keep_initial_adapter=self._needs_reference, compiles=compiles
             )
-        if not self.policy.fast:  # the estimate of memory counts no padding, whole logits or copies of the cache
+        if not self.policy.fast or "paged attention" in self.policy.fallbacks:  # which the estimate does not count
             cautious = {"micro_batch_tokens": CPU_TOKENS, "rows": CPU_ROWS}
             self._cut.lower_to(cautious, self.micro_batch_tokens, self.activation_checkpointing)
         self.policy.activation_checkpointing = self._cut.activation_checkpointing

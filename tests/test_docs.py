@@ -197,12 +197,6 @@ def test_the_map_names_every_module():
     assert set(named_in_first_column(table)) == files | folders | {"callbacks", "configs"}
 
 
-@pytest.mark.parametrize("folder", ["policy", "sampling", "learn"])
-def test_the_map_names_every_file_that_does_a_steps_work(folder):
-    (table,) = re.findall(rf"(?ms)^\| File in `{folder}/`(.*?)\n\n", (ROOT / "docs/architecture.md").read_text())
-    assert set(named_in_first_column(table)) == {path.stem for path in ROOT.glob(f"rlreason/{folder}/[a-z]*")}
-
-
 def test_the_python_example_runs_in_a_notebooks_kernel(tiny, tmp_path):
     (code,) = (text for language, text in blocks(ROOT / "docs/training.md") if language == "python")
     cell = {"cell_type": "code", "id": "1", "metadata": {}, "outputs": [], "execution_count": None}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlreason.data import maps
 from rlreason.data.read.files import Row, Rows, is_blank
-from rlreason.errors import RLReasonError, require
+from rlreason.errors import RLReasonError, require, user_code
 from rlreason.imports import import_object
 
 
@@ -25,13 +25,8 @@ def mapped_rows(table: str, rows: Rows, setting: str | Callable[[Row], Any] | No
 
 
 def _apply(function: Callable[[Row], Any], row: Row, origin: str) -> Rows:
-    try:
+    with user_code(f"{origin}: data.map", f"The row has the columns {list(row)!s:.300}; mend the function or the row."):
         result = function(row)
-    except (Exception, SystemExit) as error:
-        raise RLReasonError(
-            f"{origin}: data.map raised {type(error).__name__}: {error}. The row has the columns {list(row)!s:.300}; "
-            "mend the function or the row."
-        ) from error
     is_list = isinstance(result, list)
     for number, made in enumerate(result if is_list else [result], 1):
         if not isinstance(made, Mapping) or not all(isinstance(key, str) for key in made):
