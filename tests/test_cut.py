@@ -154,6 +154,7 @@ def test_a_cpu_keeps_its_cut_and_does_not_compile(tiny, tmp_path):
     [
         ({}, (16384, False, 512), True),
         ({"sampler": AutoSampler()}, (16384, False, 512), True),
+        ({"fast_path": False}, (2048, False, 128), True),
         (
             {"micro_batch_tokens": 99, "activation_checkpointing": True, "sampler": AutoSampler(5), "compile": False},
             (99, True, 5),

@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import re
 import shutil
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from manual_support import ROOT
 from public_names import HANDED, PUBLIC
 from safetensors.torch import load_file
 from support import assert_same, plain_model, read_lines, read_metrics
@@ -16,7 +18,6 @@ from rlreason.commands.train import CLI
 from rlreason.rollout import Group
 
 RELEASED = Path(__file__).with_name("released")
-INNER_WORKINGS = {"collector", "learner"}
 
 
 def arguments(name, function):
@@ -30,7 +31,7 @@ def arguments(name, function):
 def members(name, kind):
     """Methods, properties and fields, at the class that introduces them: a hook of Lightning's is Lightning's."""
     found = {*dir(kind), *inspect.get_annotations(kind)} - {member for base in kind.__bases__ for member in dir(base)}
-    for member in sorted(found.intersection(HANDED.get(kind.__name__, found)) - INNER_WORKINGS):
+    for member in sorted(found.intersection(HANDED.get(kind.__name__, found))):
         if not member.startswith("_"):
             yield f"{name}.{member}"
             if inspect.isroutine(value := getattr(kind, member, None)) and callable(value):
@@ -68,12 +69,18 @@ def public_surface(capture):
     yield from (f"recipe {line.split()[0]}" for line in capture().splitlines())
 
 
-def test_public_names_arguments_and_flags_are_those_pinned(capsys, tmp_path):
+def shown_in(pages, lines):
+    """Leave out the lines of those methods and fields whose names the pages' code never shows."""
+    code = re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text() for page in pages))
+    words = set(re.findall(r"\w+", " ".join(code)))
+    return [line for line in lines if not line.startswith("rlreason") or re.match(r"\S*\.(\w+)", line)[1] in words]
+
+
+def test_what_the_manual_shows_is_pinned_and_still_there(capsys):
     surface = list(public_surface(lambda: capsys.readouterr().out))
-    (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in surface))
-    pinned = (RELEASED / "surface.txt").read_text().splitlines()
-    assert set(pinned) - set(surface) == set(), "these were promised"
-    assert set(surface) - set(pinned) == set(), f"to promise these too, copy {tmp_path / 'surface.txt'}"
+    pinned = set((RELEASED / "surface.txt").read_text().splitlines())
+    assert pinned - set(surface) == set(), "these were promised"
+    assert set(shown_in(ROOT.glob("docs/*.md"), surface)) - pinned == set(), "add these to surface.txt"
 
 
 @pytest.mark.parametrize(
