@@ -15,7 +15,7 @@ test: .venv/installed bubblewrap
 	$(PYTEST) -n 2 $(ARGS)
 
 test-compiled: .venv/installed
-	$(PYTEST) -n 2 -m compiled $(ARGS)
+	$(PYTEST) -n 2 -m 'compiled or kernels' $(ARGS)
 
 test-processes: .venv/installed
 	$(PYTEST) -m multiprocess $(ARGS)

@@ -238,19 +238,21 @@ class ReasoningModule(LightningModule):
     # The step
 
     def training_step(self, batch: TrainingBatch) -> dict[str, Rollout]:
+        """Train on one rollout. `batch` is for callbacks: `rollouts` holds the same problems."""
         started = time.perf_counter()
         with self._computing():
             collected = self.rollouts.take(self.global_step)
             rollout = self._with_advantages(collected)
             metrics = rollout.metrics | self.advantage.metrics(rollout.rewards)
             scored = time.perf_counter()
-            if self.rollout_lag:  # a stale rollout cannot show that the sampler holds wrong weights
+            if self.rollout_lag:  # send the sampler these weights and test them, which a stale rollout cannot do
                 metrics |= self.learner.check_sampler(self.collector.probe(rollout.groups, self.sampling))
-            with self.rollouts.prefetch(self.global_step + 1) as update:  # samples nothing without a lag
-                update.start(self.learner.update, rollout)
-            waited = time.perf_counter() - scored - update.figures["time/update"]
-            self.learner.finish()
-        metrics |= update.figures | observe(self._data, collected.draws)
+            # With a lag, a server samples the next rollout as this block is left, and other samplers as it is entered.
+            with self.rollouts.prefetch(self.global_step + 1) as runner:
+                runner.start(self.learner.update, rollout)
+            waited = time.perf_counter() - scored - runner.seconds  # for the sync, the probe and the next rollout
+            self.learner.last_optimizer_step()
+        metrics |= runner.figures | observe(self._data, collected.draws)
         ended = time.perf_counter()
         metrics |= {"time/update": ended - scored - waited, "time/step": ended - started}
         if self.rollout_lag:

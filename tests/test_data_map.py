@@ -79,7 +79,7 @@ def test_the_commands_take_a_map(capsys):
     ("function", "message"),
     [
         (lambda row: add(row) | {"z": 1 / (row["x"] - 3)}, "sums.jsonl, line 2: data.map raised ZeroDivisionError"),
-        (lambda row: row["z"], r"line 1: data.map raised KeyError: 'z'. The row has the columns \['x', 'y'\]"),
+        (lambda row: row["z"], r"line 1: data.map raised KeyError .'z'. in .*. The row has the columns \['x', 'y'\]"),
         (lambda row: sys.exit(0), "line 1: data.map raised SystemExit"),
         (lambda row: None, "line 1: data.map returned None. It must return a dict"),
         (lambda row: ["1+2?", 3], r"line 1: data.map returned '1\+2\?'"),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,7 @@ def test_measuring_the_gradients_noise_does_not_change_the_run(tiny, tmp_path):
         ({"rewards": [{"function": scattered, "range": [-1, 1]}]}, "model.rewards"),
         ({"rewards": [{"function": coin, "name": "scattered"}]}, "model.rewards"),
         ({"max_result_tokens": 3}, "model.max_result_tokens"),
+        ({"processor_options": {"padding_side": "left"}}, "model.processor_options"),
         ({"rollout_lag": 0}, "model.rollout_lag"),
         ({"data": {"shuffle": False}}, "the training data"),
     ],
@@ -226,6 +228,33 @@ def test_if_the_weights_have_moved_by_then_the_step_is_finished_and_saved(tiny, 
     options = LAG | {"passes_per_rollout": 2}
     with pytest.raises(error), pytest.warns(UserWarning, match="next rollout is lost"):
         fit(tiny(), tmp_path, steps=4, sampler=Separate(), callbacks=[Checkpoints()], **options | troubled(kind))
+    saved = read_checkpoint(tmp_path / "checkpoints/last.ckpt")
+    assert_same(saved["state_dict"], fit(tiny(), tmp_path / "whole", steps=2, **options).weights, 0)
+
+
+class Dying(Separate):
+    """Like a server, it checks its weights after serving. It dies while it samples the third rollout, for good."""
+
+    is_dead = False
+
+    @contextmanager
+    def serving(self, weights_changed):
+        with super().serving(weights_changed):
+            yield
+        if self.is_dead:
+            raise SamplerError("The server is gone.")
+
+    def sample(self, prompts, seeds, settings):
+        self.is_dead |= self.syncs < 999 and len(prompts) > 1
+        if self.is_dead:
+            raise SamplerError("The server is gone.")
+        return super().sample(prompts, seeds, settings)
+
+
+def test_a_server_that_dies_after_the_weights_have_moved_costs_no_step(tiny, tmp_path):
+    options = LAG | {"passes_per_rollout": 2}
+    with pytest.raises(SamplerError), pytest.warns(UserWarning, match="next rollout is lost"):
+        fit(tiny(), tmp_path, steps=4, sampler=Dying(), callbacks=[Checkpoints()], **options)
     saved = read_checkpoint(tmp_path / "checkpoints/last.ckpt")
     assert_same(saved["state_dict"], fit(tiny(), tmp_path / "whole", steps=2, **options).weights, 0)
 

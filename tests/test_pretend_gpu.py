@@ -154,7 +154,7 @@ def test_a_mistake_in_the_fast_path_raises_rather_than_choosing_the_plain_one(
 
 @pytest.mark.parametrize(
     ("owner", "name", "where"),
-    [(Policy, "forward", "accumulate"), (plain_head, "linear", "backward")],
+    [(Policy, "forward", "_accumulate"), (plain_head, "linear", "backward")],
     ids=["scores", "backward-pass"],
 )
 def test_a_mistake_in_the_update_raises(tiny, tmp_path, monkeypatch, owner, name, where):

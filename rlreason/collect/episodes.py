@@ -44,7 +44,7 @@ def play_episodes(
             runners.callback(dialogue.runner.close)
         _wait([dialogue.open() for dialogue in dialogues])
         prompts = [_begin(group, own, encode, settings) for group, own in zip(groups, seeds, strict=True)]
-        if rules:
+        if dialogues:
             sampler.play([player.request for player in players], settings)
         else:  # a sampler need only define `sample`, which may draw a group in one go
             turns = chain.from_iterable(checked_samples(sampler, prompts, seeds, settings))

@@ -4,26 +4,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Self
 
 import torch
 
 from rlreason.rollout import Rollout
-from rlreason.runtime.distributed import all_have_failed, gather
+from rlreason.runtime.distributed import all_have_failed, failing_together
 
 Figures = dict[str, float]
 
 
-class Update:
-    """Runs and times one update: at once or, inside `with`, on a thread of its own, which the block's end waits for.
+class UpdateRunner:
+    """Runs and times one update: at once, or on a thread of its own, which `join` waits for.
 
     While that thread runs, only it may call collectives, so that none can pair up wrongly.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_thread: bool = False) -> None:
         self.figures: Figures = {}  # the update's, once it has ended
+        self.seconds = 0.0
         self._device = device
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread = ThreadPoolExecutor(1, "rlreason-update") if on_thread else None
         self._has_failed_everywhere = False
 
     def start(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
@@ -32,20 +32,18 @@ class Update:
         else:
             self._run(update, rollout)
 
-    def __enter__(self) -> Self:
-        self._thread = ThreadPoolExecutor(1, "rlreason-update")
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        assert self._thread
+    def join(self) -> None:
+        """Wait for the update, and raise its error: on all ranks together, unless another may be stuck in its own."""
         sampled = time.perf_counter()
-        self._thread.shutdown()
-        if failure:
-            return
-        if self._has_failed_everywhere:  # otherwise another rank may be stuck in its update
-            gather(self._running.result)
+        self.close()
+        if self._has_failed_everywhere:
+            failing_together(self._running.result)
         self._running.result()
         self.figures["time/wait_for_update"] = time.perf_counter() - sampled
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
 
     def _run_on_thread(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
         try:
@@ -57,4 +55,5 @@ class Update:
 
     def _run(self, update: Callable[[Rollout], Figures], rollout: Rollout) -> None:
         started = time.perf_counter()
-        self.figures = update(rollout) | {"time/update": time.perf_counter() - started}
+        self.figures = update(rollout)
+        self.seconds = time.perf_counter() - started

@@ -59,7 +59,8 @@ def restore(
 ) -> Collected | str:
     """Return the stored rollout, or else the name of what has changed since it was stored."""
     record = json.loads(stored["record"])
-    changed = [name for name, value in settings.items() if record["settings"].get(name) != _checksum(value)]
+    now = {name: _checksum(value) for name, value in settings.items()}
+    changed = [name for name in now if record["settings"].get(name, now[name]) != now[name]]  # older ones hold fewer
     if changed:
         return " and ".join(changed)
     draws = [problems_again(data, batch, attempt, places) for attempt, places in enumerate(record["places"])]

@@ -6,7 +6,7 @@ The lag is fixed and the work is joined inside the step, so which weights draw a
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from rlreason.collect import pending
 from rlreason.collect.collector import Collector
-from rlreason.collect.overlap import Update
+from rlreason.collect.overlap import UpdateRunner
 from rlreason.collect.pending import Collected, Stored
 from rlreason.collect.shares import Scored, Share
 from rlreason.data.batch import TrainingBatch
@@ -46,6 +46,7 @@ class Rollouts:
     _failure: Exception | None = field(default=None, init=False)  # of sampling ahead, for the next step to raise
 
     def __post_init__(self) -> None:
+        source = self.collector.policy.source
         # What a stored rollout must share with the run that trains on it.
         self._fixed = {
             "model.rollout_lag": self.lag,
@@ -54,6 +55,8 @@ class Rollouts:
             "model.temperature": self.settings.temperature,
             "model.rewards": [reward.definition for reward in self.collector.scorer.rewards],
             **{f"model.{key}": value for key, value in (self.chat_settings | self.collector.rules.definition).items()},
+            "model.processor_options": source.processor_options,
+            "the chat template": source.chat_template,
             "model.resample_attempts": self.resample_attempts,
             "the estimator": (self.with_greedy, self.collector.check_range),
             "the training data": self.data._order["rows"],  # a reward may read any column
@@ -66,15 +69,7 @@ class Rollouts:
         """Return the step's problems. If it is sampled already, they are those, though a curriculum has moved on."""
         if not self._batch or self._batch.step != step:
             self._batch = TrainingBatch(self.data.problems_at, self.collector.seed, step)
-        if self._stored and self._stored["step"] == step:
-            restored = pending.restore(self._stored, self._fixed, self._batch, self.data, self.collector)
-            if isinstance(restored, str):
-                rank_zero_warn(
-                    f"The pending rollout is given up, because of a change in {restored}. Its step {_FRESH}."
-                )
-            else:
-                self._ready[step] = restored
-        self._stored = None
+        self._restore(self._batch)
         return self._ready[step].batch if step in self._ready else self._batch
 
     def take(self, step: int) -> Collected:
@@ -92,7 +87,7 @@ class Rollouts:
         return self._complete(batch, share, self.collector.run(share), first_attempt)
 
     @contextmanager
-    def prefetch(self, step: int) -> Iterator[Update]:
+    def prefetch(self, step: int) -> Iterator[UpdateRunner]:
         """With a lag, sample that step's groups by the weights as they are on entry. Start the update inside.
 
         A sampler that shares the trainer's devices samples first, and the update then runs as it is started. Otherwise
@@ -100,27 +95,28 @@ class Rollouts:
         """
         device = self.collector.policy.device
         if not self.lag:
-            yield Update(device)
+            yield UpdateRunner(device)
             return
         batch = self.batch_at(step)
         with ExitStack() as serving:
             share = None
-            with self._may_be_lost(step, has_moved=False):
+            with self._postponing_failure(step, weights_moved=False):
                 share = self._begin(batch, serving)
             if share is None:
-                yield Update(device)
+                yield UpdateRunner(device)
                 return
 
             outcome: Future[Scored] = Future()
-            with Update(device) as update:
-                yield update
+            with closing(UpdateRunner(device, on_thread=True)) as runner:
+                yield runner
                 try:
                     outcome.set_result(self.collector.run_alone(share))
                 except Exception as error:  # the other ranks can hear of it only once the update's collectives end
                     outcome.set_exception(error)
-            with self._may_be_lost(step, has_moved=self.updates_per_rollout > 1):
-                scored = failing_together(outcome.result)
-                serving.close()
+                runner.join()
+            with self._postponing_failure(step, weights_moved=self.updates_per_rollout > 1):
+                with serving:  # which must see any failure, or it would go on to ask a server that has died
+                    scored = failing_together(outcome.result)
                 self._ready[step] = self._complete(batch, share, scored)
 
     def state_dict(self, step: int) -> Stored | None:
@@ -129,6 +125,18 @@ class Rollouts:
 
     def load_state_dict(self, stored: Stored | None) -> None:
         self._stored = stored
+
+    def _restore(self, batch: TrainingBatch) -> None:
+        """Make a checkpoint's rollout ready if it is this step's and still fits the run, and otherwise drop it."""
+        if self._stored and self._stored["step"] == batch.step:
+            restored = pending.restore(self._stored, self._fixed, batch, self.data, self.collector)
+            if isinstance(restored, str):
+                rank_zero_warn(
+                    f"The pending rollout is given up, because of a change in {restored}. Its step {_FRESH}."
+                )
+            else:
+                self._ready[batch.step] = restored
+        self._stored = None
 
     def _begin(self, batch: TrainingBatch, serving: ExitStack) -> Share | None:
         """Do what must come before the update. Return the share that is left to sample beside it, if there is one."""
@@ -140,13 +148,16 @@ class Rollouts:
         return share
 
     @contextmanager
-    def _may_be_lost(self, step: int, has_moved: bool) -> Iterator[None]:
-        """Let this step finish despite a failure in sampling ahead, if its weights have moved or it is the last."""
+    def _postponing_failure(self, step: int, weights_moved: bool) -> Iterator[None]:
+        """Leave a failure in sampling ahead for the next step to raise, if only finishing this one lets it be saved.
+
+        So also after the last step, which samples ahead only so that a finished run can be extended exactly.
+        """
         try:
             yield
         except Exception as error:
-            is_spare = step == self.collector.trainer.max_steps and not isinstance(error, Interrupted)
-            if not (is_spare or has_moved):
+            is_past_last_step = step == self.collector.trainer.max_steps and not isinstance(error, Interrupted)
+            if not (is_past_last_step or weights_moved):
                 raise
             self._failure = error
             rank_zero_warn(f"The next rollout is lost. It {_FRESH}. {error}")

@@ -17,7 +17,8 @@ class Optimizer:
     module: LightningModule
     settings: Optimization
     weights: list[nn.Parameter]
-    is_mid_update: bool = False  # the weights are those of no whole step, and must not be saved
+    # The weights are those of no whole step, and must not be saved. The module's `on_before_optimizer_step` sets it.
+    is_mid_update: bool = False
 
     def set_rate(self) -> float:
         trainer = self.module.trainer

@@ -39,7 +39,7 @@ class Passes:
         require(states, "This model does not give its last hidden states, which the objective needs. Choose another.")
         lengths = torch.tensor([self.groups[p].outlines[g].length for p, g in zip(*batch.rows, strict=True)])
         mask = (torch.arange(current.size(1)) < lengths[:, None]).to(current.device)
-        old = minibatch.old.setdefault(batch, current.detach())
+        old = minibatch.old.setdefault(batch, current.detach())  # the first update's own pass gives PPO's old scores
         reference, teacher = minibatch.reference.get(batch), minibatch.teacher.get(batch)
         return TokenScores(mask, current, entropy, old, self.sampler(batch), reference, teacher, states[0])
 

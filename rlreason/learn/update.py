@@ -28,7 +28,7 @@ from rlreason.sampling import SamplingSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Learner:
-    """Trains the policy on rollouts. `update` and then `finish` make one step."""
+    """Trains the policy on rollouts. `update` and then `last_optimizer_step` make one step."""
 
     policy: Policy
     reference: Policy | None
@@ -57,8 +57,8 @@ class Learner:
         names = dict.fromkeys(name for step in figures for name in step)
         return {"learning_rate": rate} | {name: fmean(f[name] for f in figures if name in f) for name in names}
 
-    def finish(self) -> None:
-        """Take the last optimiser step. It is apart so that a failure in sampling ahead can leave the weights whole."""
+    def last_optimizer_step(self) -> None:
+        """Apply the last gradient. This is apart so that a failure in sampling ahead can leave the weights whole."""
         self.optimizer.last_step()
 
     def gradient(self, rollout: Rollout) -> list[Tensor]:
