@@ -18,7 +18,7 @@ test-compiled: .venv/installed
 	$(PYTEST) -n 2 -m 'compiled or kernels' $(ARGS)
 
 test-processes: .venv/installed
-	$(PYTEST) -m multiprocess $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m multiprocess $(ARGS)
 
 test-install: .venv/installed
 	$(PYTEST) -m install $(ARGS)
